@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.20)
+project(pi2_runtime LANGUAGES NONE)
+
+option(PI2_STRICT "Treat warnings as errors" OFF)
+set(PI2_SANITIZE "" CACHE STRING "Sanitizers to build with, such as thread or address,undefined")
+
+if(SKBUILD)
+  install(DIRECTORY ../data DESTINATION powerinfer2_lab)
+  install(FILES ../settings.ini DESTINATION powerinfer2_lab)
+endif()
+
+include(CheckLanguage)
+if(NOT WIN32)
+  check_language(C)
+endif()
+if(NOT CMAKE_C_COMPILER)
+  message(WARNING "No C compiler: installing without the runtime. The JAX reference still runs.")
+  return()
+endif()
+enable_language(C)
+find_package(Threads REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.c kernels/*.c)
+add_executable(pi2-runtime ${sources})
+set_target_properties(pi2-runtime PROPERTIES C_STANDARD 11)
+target_link_libraries(pi2-runtime PRIVATE Threads::Threads m)
+# The flags live in a file that clangd and cross builds read too. Among them, -ffp-contract=off keeps the compiler
+# from fusing operations in one tile shape and not in another, which would break bit-identical results.
+file(STRINGS compile_flags.txt flags)
+target_compile_options(pi2-runtime PRIVATE ${flags})
+if(PI2_STRICT)
+  target_compile_options(pi2-runtime PRIVATE -Werror)
+endif()
+if(PI2_SANITIZE)
+  target_compile_options(pi2-runtime PRIVATE -O1 -g -fsanitize=${PI2_SANITIZE} -fno-sanitize-recover=all)
+  target_link_options(pi2-runtime PRIVATE -fsanitize=${PI2_SANITIZE})
+endif()
+install(TARGETS pi2-runtime DESTINATION powerinfer2_lab/bin)

@@ -1,0 +1,100 @@
+#include "attention.h"
+#include <math.h>
+
+enum { ROWS_A_TASK = 8 };
+
+bool attention_create(Attention *attention, Machine *machine, const Config *config, const Sequences *sequences,
+                      int batch, Fault *fault) {
+    int cells = (int)round_up(sequences->context, KEY_TILE);
+    size_t halves = (size_t)config->layers * config->kv_heads * cells * config->head_dim;
+    *attention = (Attention){.machine = machine, .config = config, .sequences = sequences, .cells = cells};
+    Budget *budget = &machine->budget;
+    return TAKE(budget, attention->keys, halves, fault) && TAKE(budget, attention->values, halves, fault) &&
+           TAKE(budget, attention->turns, (size_t)batch * config->head_dim, fault) &&
+           TAKE(budget, attention->scores, (size_t)machine->threads * 2 * cells, fault);
+}
+
+void attention_begin(Attention *attention, const Row *rows, int count) {
+    int half = attention->config->head_dim / 2;
+    attention->rows = rows, attention->count = count;
+    for (int pair = 0; pair < half; pair++) {
+        float speed = (float)pow(attention->config->rope_theta, -(double)pair / half);
+        for (int row = 0; row < count; row++) {
+            float *turn = attention->turns + row * 2 * half, angle = (float)rows[row].position * speed;
+            turn[pair] = cosf(angle), turn[half + pair] = sinf(angle);
+        }
+    }
+    int cells = attention->sequences->context;
+    while (!attention->sequences->cells[cells - 1].used) cells--;
+    attention->tiles = (cells + KEY_TILE - 1) / KEY_TILE;
+}
+
+typedef struct {
+    const Attention *attention;
+    int layer;
+    float *qkv, *out;
+} Step;
+
+static size_t head_offset(const Step *step, int kv_head) {
+    const Config *config = step->attention->config;
+    return ((size_t)step->layer * config->kv_heads + kv_head) * step->attention->cells * config->head_dim;
+}
+
+static void rope(float *restrict head, const float *restrict turn, int half, float scale) {
+    for (int pair = 0; pair < half; pair++) {
+        float first = head[pair] * scale, second = head[half + pair] * scale;
+        head[pair] = first * turn[pair] - second * turn[half + pair];
+        head[half + pair] = second * turn[pair] + first * turn[half + pair];
+    }
+}
+
+// Store one KV head of every row.
+static void store_head(void *context, int kv_head, int thread) {
+    (void)thread;
+    const Step *step = context;
+    const Attention *attention = step->attention;
+    const Config *config = attention->config;
+    const Kernels *kernels = attention->machine->kernels;
+    int dim = config->head_dim;
+    for (int row = 0; row < attention->count; row++) {
+        size_t cell = path_of(attention->sequences, row)[attention->rows[row].position];
+        float *key = step->qkv + (size_t)row * qkv_width(config) + (config->heads + kv_head) * dim;
+        uint16_t halves[MAX_HEAD_DIM],
+            *tile = attention->keys + head_offset(step, kv_head) + cell / KEY_TILE * KEY_TILE * dim;
+        rope(key, attention->turns + row * dim, dim / 2, 1);
+        kernels->to_halves(key, dim, halves);
+        for (int d = 0; d < dim; d++) tile[d * KEY_TILE + cell % KEY_TILE] = halves[d];
+        kernels->to_halves(key + config->kv_heads * dim, dim,
+                           attention->values + head_offset(step, kv_head) + cell * dim);
+    }
+}
+
+// One head of a few rows. Cells are scored where they lie, but summed by position, so their place cannot matter.
+static void attend(void *context, int index, int thread) {
+    const Step *step = context;
+    const Attention *attention = step->attention;
+    const Config *config = attention->config;
+    const Kernels *kernels = attention->machine->kernels;
+    int dim = config->head_dim, bands = (attention->count + ROWS_A_TASK - 1) / ROWS_A_TASK;
+    int head = index / bands, first = index % bands * ROWS_A_TASK;
+    size_t offset = head_offset(step, head / (config->heads / config->kv_heads));
+    float *scores = attention->scores + (size_t)thread * 2 * attention->cells, *shares = scores + attention->cells;
+    for (int row = first; row < min_int(first + ROWS_A_TASK, attention->count); row++) {
+        const int32_t *path = path_of(attention->sequences, row);
+        int length = attention->rows[row].position + 1;
+        float *query = step->qkv + (size_t)row * qkv_width(config) + head * dim;
+        rope(query, attention->turns + row * dim, dim / 2, 1 / sqrtf((float)dim));
+        kernels->score_keys(query, attention->keys + offset, attention->tiles, dim, scores);
+        for (int position = 0; position < length; position++) shares[position] = scores[path[position]];
+        kernels->softmax(shares, length);
+        kernels->mix_values(shares, path, length, attention->values + offset, dim,
+                            step->out + (size_t)row * query_width(config) + head * dim);
+    }
+}
+
+void attention_run(Attention *attention, int layer, float *qkv, float *out) {
+    Step step = {attention, layer, qkv, out};
+    int bands = (attention->count + ROWS_A_TASK - 1) / ROWS_A_TASK;
+    pool_run(attention->machine->pool, attention->config->kv_heads, store_head, &step);
+    pool_run(attention->machine->pool, attention->config->heads * bands, attend, &step);
+}

@@ -1,0 +1,200 @@
+#include "commands.h"
+#include <string.h>
+
+enum { MAX_STOPS = 64 };
+
+void server_unload(Server *server) {
+    machine_stop(&server->machine);
+    pack_close(&server->pack);
+    memset(server, 0, sizeof *server);
+}
+
+// Totals since loading. The client takes differences.
+static void reply_counters(const char *event, const Server *server) {
+    const Pipeline *pipeline = &server->engine.pipeline;
+    const Cache *cache = &pipeline->residency.cache;
+    reply_begin(event);
+    reply_number("time_s", (double)platform_now() / 1e9);
+    if (server->loaded) {
+        reply_number("flash_bytes", (double)flash_bytes(server->machine.flash));
+        reply_number("flash_reads", (double)flash_reads(server->machine.flash));
+        reply_number("resident", (double)(pipeline->dense_resident + pipeline->residency.resident_uses));
+        reply_number("streamed", (double)pipeline->dense_streamed);
+        reply_number("hits", (double)cache->hits);
+        reply_number("misses", (double)cache->misses);
+        reply_number("evictions", (double)cache->evictions);
+        reply_number("computed", (double)pipeline->computed);
+        reply_number("io_wait_s", (double)pipeline->waiting_for_reads / 1e9 / server->machine.threads);
+        reply_number("held_bytes", (double)server->machine.budget.used);
+        reply_number("peak_bytes", (double)platform_peak_bytes());
+    }
+    reply_end(NULL, 0);
+}
+
+static bool load(Server *server, Fields fields) {
+    Fault *fault = fields.fault;
+    const char *folder = field_string(fields, "pack");
+    Plan plan;
+    server_unload(server);
+    server->loaded = no_fault(fault) && pack_read_manifest(&server->pack, folder, fault) &&
+                     plan_parse(&plan, json_get(fields.object, "plan"), &server->pack.config, fault) &&
+                     pack_open_files(&server->pack, folder, plan.io != IO_BUFFERED, fault) &&
+                     machine_start(&server->machine, &plan, fault) &&
+                     TAKE(&server->machine.budget, server->choices, server->pack.config.vocab, fault) &&
+                     engine_load(&server->engine, &server->machine, &server->pack, &plan, fault);
+    if (!server->loaded) {
+        server_unload(server);
+        return false;
+    }
+    pack_forget_headers(&server->pack);
+    reply_begin("loaded");
+    reply_string("kernels", server->machine.kernels->name);
+    reply_string("io", flash_method(server->machine.flash, &server->pack.ffn.file));
+    reply_end(NULL, 0);
+    return true;
+}
+
+static bool resize(Server *server, Fields fields) {
+    Plan plan;
+    if (!plan_parse(&plan, json_get(fields.object, "plan"), &server->pack.config, fields.fault)) return false;
+    if (engine_resize(&server->engine, &plan, fields.fault)) return true;
+    server_unload(server); // its regions are half moved
+    return false;
+}
+
+// Run `tokens` from `first` to `end` through sequence 0.
+static bool feed(Engine *engine, const int32_t *tokens, int first, int end, bool sparse, Fault *fault) {
+    Row rows[MAX_BATCH];
+    for (int i = 0; i < end - first; i++) rows[i] = (Row){tokens[i], first + i, 0, i - 1};
+    return engine_forward(engine, &(Pass){.rows = rows, .count = end - first, .sparse = sparse}, fault);
+}
+
+// Prefill what the KV cache lacks of the prompt. Returns the rows of the last pass, or 0 if it was cut short.
+static int prefill(Server *server, const int32_t *prompt, int length, bool reuse, Fault *fault) {
+    Engine *engine = &server->engine;
+    if (!reuse) sequences_clear(&engine->sequences);
+    // The last token is always run, because its logits were not kept.
+    int done = sequences_shared_prefix(&engine->sequences, prompt, length - 1), rows = 0;
+    for (; done < length; done += rows) {
+        reply_begin("prefilling");
+        reply_number("done", done);
+        reply_end(NULL, 0);
+        rows = min_int(engine->plan.batch, length - done);
+        if (request_waiting() || !feed(engine, prompt + done, done, done + rows, false, fault)) return 0;
+    }
+    return rows;
+}
+
+static bool generate(Server *server, const Request *request, Fields fields) {
+    Engine *engine = &server->engine;
+    Fault *fault = fields.fault;
+    double stops[MAX_STOPS];
+    int stop_count = field_numbers(fields, "stops", 0, MAX_STOPS, 0, INT32_MAX, stops);
+    int length = (int)(request->bytes / sizeof(int32_t)), context = engine->plan.context;
+    int64_t end = length + field_integer(fields, "max_tokens", 1, INT32_MAX);
+    bool reuse = field_flag(fields, "reuse");
+    Sampler sampler = {
+        .temperature = field_number(fields, "temperature", 0, 1e6),
+        .top_k = (int)field_integer(fields, "top_k", 0, INT32_MAX),
+        .top_p = field_number(fields, "top_p", 0, 1),
+        .state = (uint64_t)field_integer(fields, "seed", 0, (int64_t)1 << 53),
+        .choices = server->choices,
+    };
+    if (length < 1 || length > context)
+        fail(fault, FAULT_INPUT, "The prompt has %d tokens. Give from 1 to %d, or a larger --context.", length,
+             context);
+    if (!no_fault(fault)) return false;
+
+    reply_counters("began", server);
+    int rows = prefill(server, (const int32_t *)request->payload, length, reuse, fault);
+    for (int position = length; rows; position++) {
+        int32_t token = sampler_pick(&sampler, engine_logits(engine, rows - 1, 1, NULL), engine->config->vocab);
+        if (token < 0)
+            return fail(fault, FAULT_PACK,
+                        "The model's numbers overflowed. Check its checkpoint, and prepare it again.");
+        if (position == length) reply_counters("prefilled", server);
+        reply_begin("token");
+        reply_number("token", token);
+        reply_number("time_s", (double)platform_now() / 1e9);
+        reply_end(NULL, 0);
+        bool finished = position + 1 == end || position == context || request_waiting();
+        for (int i = 0; i < stop_count; i++) finished |= stops[i] == token;
+        rows = !finished && feed(engine, &token, position, position + 1, true, fault);
+    }
+    return no_fault(fault);
+}
+
+static void send_tap(const char *name, int layer, const void *data, size_t bytes) {
+    reply_begin("tap");
+    reply_string("name", name);
+    reply_number("layer", layer);
+    reply_end(data, bytes);
+}
+
+// The payload is the rows, then any evictions, then any masks.
+static bool forward(Server *server, const Request *request, Fields fields) {
+    Engine *engine = &server->engine;
+    const Config *config = engine->config;
+    Cache *cache = &engine->pipeline.residency.cache;
+    Pass pass = {
+        .rows = (const Row *)request->payload,
+        .count = (int)field_integer(fields, "rows", 1, engine->plan.batch),
+        .sparse = field_flag(fields, "sparse"),
+        .tap = field_flag(fields, "taps") ? send_tap : NULL,
+    };
+    int scored = (int)field_integer(fields, "logits", 0, pass.count);
+    int victims = (int)field_integer(fields, "evictions", 0, INT32_MAX);
+    size_t victims_at = pass.count * sizeof(Row), masks_at = victims_at + victims * sizeof(int32_t);
+    size_t mask_bytes = field_flag(fields, "masks") * (size_t)config->layers * pass.count * ((config->neurons + 7) / 8);
+    if (request->bytes != masks_at + mask_bytes)
+        fail(fields.fault, FAULT_INPUT, "A forward request's payload has the wrong size. %s", fields.fix);
+    if (field_flag(fields, "reset")) sequences_clear(&engine->sequences);
+    if (!no_fault(fields.fault)) return false;
+
+    if (mask_bytes) pass.masks = request->payload + masks_at;
+    cache->given = (const int32_t *)(request->payload + victims_at), cache->given_left = victims,
+    cache->given_wrong = false;
+    bool ran = engine_forward(engine, &pass, fields.fault), matched = !cache->given_wrong && !cache->given_left;
+    cache->given_left = 0;
+    if (!matched)
+        return fail(
+            fields.fault, FAULT_INPUT,
+            "The recorded evictions do not fit this cache. Replay with the plan that they were recorded under.");
+    for (int first = pass.count - scored; ran && first < pass.count; first += LOGIT_ROWS) {
+        int count = min_int(LOGIT_ROWS, pass.count - first);
+        send_tap("logits", config->layers, engine_logits(engine, first, count, pass.tap),
+                 count * sizeof(float) * config->vocab);
+    }
+    return ran;
+}
+
+// Send the events since the last call, in no particular order.
+static bool send_timeline(Timeline *timeline) {
+    timeline_next_pass(timeline);
+    bool wrapped = timeline->count > TIMELINE_EVENTS;
+    reply_begin("timeline");
+    reply_number("wrapped", wrapped);
+    reply_end(timeline->events, (wrapped ? TIMELINE_EVENTS : timeline->count) * sizeof(Event));
+    timeline->count = timeline->pass_began = 0;
+    return true;
+}
+
+static bool dispatch(Server *server, const Request *request, Fields fields) {
+    enum { CANCEL, LOAD, RESIZE, GENERATE, FORWARD, TIMELINE };
+    int op = field_choice(fields, "op",
+                          (const char *[]){"cancel", "load", "resize", "generate", "forward", "timeline", NULL});
+    if (op == CANCEL) return no_fault(fields.fault); // it did its work by arriving: see `request_waiting`
+    if (op == LOAD) return load(server, fields);
+    if (!server->loaded) return fail(fields.fault, FAULT_DEVICE, "The runtime has no model loaded. Launch it again.");
+    if (op == RESIZE) return resize(server, fields);
+    if (op == GENERATE) return generate(server, request, fields);
+    if (op == FORWARD) return forward(server, request, fields);
+    return send_timeline(&server->machine.timeline);
+}
+
+bool server_handle(Server *server, const Request *request, Fault *fault) {
+    Fields fields = {request->json, fault, FAULT_INPUT, "The request", "See the protocol in the manual."};
+    if (!dispatch(server, request, fields)) return false;
+    reply_counters("done", server);
+    return true;
+}

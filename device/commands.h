@@ -1,0 +1,18 @@
+// What each request does. Every request is answered by any number of events, and then "done" or "error".
+#pragma once
+#include "engine.h"
+#include "protocol.h"
+#include "sampler.h"
+
+// Starts zeroed, and must not move.
+typedef struct {
+    bool loaded;
+    Pack pack;
+    Machine machine;
+    Engine engine;
+    Choice *choices;
+} Server;
+
+// Carry out `request`. Sends "done" on success; on failure the caller reports the fault.
+bool server_handle(Server *server, const Request *request, Fault *fault);
+void server_unload(Server *server);

@@ -1,0 +1,175 @@
+#include "flash.h"
+#include "lock.h"
+#include "uring.h"
+#include <errno.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { READERS = 12, READER_STACK = 128 << 10, LOAD_BYTES = 1 << 20, LOADS_AT_ONCE = 4, CUT_SHORT = -1 };
+
+struct Flash {
+    Uring *uring; // NULL: the reader threads do the work
+    Lock submitting, reaping;
+
+    pthread_t readers[READERS];
+    int started;
+    pthread_mutex_t mutex; // guards the next three
+    Read *head, **tail;
+    bool closing;
+    pthread_cond_t wake;
+
+    atomic_int in_flight, error;
+    _Atomic uint64_t bytes, reads;
+};
+
+// Read whatever is missing after the first `done` bytes, and hand the read back to its owner.
+static void finish(Flash *flash, Read *read, size_t done) {
+    while (done < read->bytes) {
+        ssize_t got =
+            pread(read->file->descriptor, read->into + done, read->bytes - done, (off_t)(read->offset + done));
+        if (got < 0 && errno == EINTR) continue;
+        if (got <= 0) {
+            atomic_store(&flash->error, got ? errno : CUT_SHORT);
+            break;
+        }
+        done += (size_t)got;
+    }
+    if (!read->file->direct) platform_forget(read->file->descriptor, read->offset, read->bytes);
+    read->finished = platform_now();
+    atomic_store(&read->in_flight, false);
+    atomic_fetch_sub(&flash->in_flight, 1);
+}
+
+static void *serve_reads(void *argument) {
+    Flash *flash = argument;
+    for (;;) {
+        pthread_mutex_lock(&flash->mutex);
+        while (!flash->head && !flash->closing) pthread_cond_wait(&flash->wake, &flash->mutex);
+        Read *read = flash->head;
+        if (read && !(flash->head = read->next)) flash->tail = &flash->head;
+        pthread_mutex_unlock(&flash->mutex);
+        if (!read) return NULL;
+        finish(flash, read, 0);
+    }
+}
+
+static bool start_readers(Flash *flash) {
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, READER_STACK);
+    while (flash->started < READERS &&
+           !pthread_create(&flash->readers[flash->started], &attributes, serve_reads, flash))
+        flash->started++;
+    pthread_attr_destroy(&attributes);
+    return flash->started > 0;
+}
+
+Flash *flash_create(IoMethod method, Fault *fault) {
+    Flash *flash = calloc(1, sizeof *flash);
+    if (flash) {
+        pthread_mutex_init(&flash->mutex, NULL);
+        pthread_cond_init(&flash->wake, NULL);
+        flash->tail = &flash->head;
+        // Android kills a process that so much as asks for io_uring.
+        if (method <= IO_URING && !platform_is_android()) flash->uring = uring_create(FLASH_DEPTH);
+        if (flash->uring || (method != IO_URING && start_readers(flash))) return flash;
+    }
+    flash_free(flash);
+    if (method == IO_URING) fail(fault, FAULT_PLAN, "This system offers no io_uring. Set the plan's io to auto.");
+    fail(fault, FAULT_DEVICE, "Cannot start the threads that read from flash. Close other programs and try again.");
+    return NULL;
+}
+
+void flash_free(Flash *flash) {
+    if (!flash) return;
+    for (int64_t since = platform_now(); flash_busy(flash); platform_relax(since)) flash_poll(flash);
+    pthread_mutex_lock(&flash->mutex);
+    flash->closing = true;
+    pthread_cond_broadcast(&flash->wake);
+    pthread_mutex_unlock(&flash->mutex);
+    for (int i = 0; i < flash->started; i++) pthread_join(flash->readers[i], NULL);
+    uring_free(flash->uring);
+    pthread_cond_destroy(&flash->wake);
+    pthread_mutex_destroy(&flash->mutex);
+    free(flash);
+}
+
+const char *flash_method(const Flash *flash, const File *file) {
+    return !file->direct ? "buffered" : flash->uring ? "uring" : "threads";
+}
+
+uint8_t *read_prepare(Read *read, const File *file, uint64_t offset, size_t bytes, uint8_t *buffer) {
+    size_t lead = offset % file->alignment;
+    read->file = file;
+    read->offset = offset - lead;
+    read->bytes = round_up(lead + bytes, file->alignment);
+    read->into = buffer;
+    read->next = NULL;
+    atomic_store(&read->in_flight, true);
+    return buffer + lead;
+}
+
+static void submit_to_uring(Flash *flash, Read *reads) {
+    lock_acquire(&flash->submitting);
+    for (Read *read = reads; read; read = read->next)
+        uring_queue(flash->uring, read->file->descriptor, read->offset, read->bytes, read->into, read);
+    for (Read *refused; (refused = uring_submit(flash->uring));) finish(flash, refused, 0);
+    lock_release(&flash->submitting);
+}
+
+static void submit_to_readers(Flash *flash, Read *reads) {
+    pthread_mutex_lock(&flash->mutex);
+    for (*flash->tail = reads; *flash->tail; flash->tail = &(*flash->tail)->next) pthread_cond_signal(&flash->wake);
+    pthread_mutex_unlock(&flash->mutex);
+}
+
+void flash_submit(Flash *flash, Read *reads) {
+    if (!reads) return;
+    int64_t now = platform_now();
+    for (Read *read = reads; read; read = read->next) {
+        read->submitted = now;
+        flash->in_flight++;
+        flash->reads++;
+        flash->bytes += read->bytes;
+    }
+    (flash->uring ? submit_to_uring : submit_to_readers)(flash, reads);
+}
+
+void flash_poll(Flash *flash) {
+    if (!flash->uring || !uring_has_results(flash->uring) || !lock_try(&flash->reaping)) return;
+    int result;
+    for (Read *read; (read = uring_reap(flash->uring, &result));) finish(flash, read, result > 0 ? (size_t)result : 0);
+    lock_release(&flash->reaping);
+}
+
+void flash_wait(Flash *flash, const Read *read) {
+    for (int64_t since = platform_now(); flash_poll(flash), !read_finished(read);) platform_relax(since);
+}
+
+bool flash_load(Flash *flash, const File *file, uint64_t offset, size_t bytes, uint8_t *into, Fault *fault) {
+    Read reads[LOADS_AT_ONCE] = {0};
+    // Buffered reads sit in the page cache until they finish, so keep them small enough for the budget's allowance.
+    size_t step = file->direct ? LOAD_BYTES : LOAD_BYTES / LOADS_AT_ONCE;
+    bytes = round_up(bytes, PAGE);
+    for (size_t at = 0; at < bytes; at += step) {
+        Read *read = &reads[at / step % LOADS_AT_ONCE];
+        flash_wait(flash, read);
+        read_prepare(read, file, offset + at, bytes - at < step ? bytes - at : step, into + at);
+        flash_submit(flash, read);
+    }
+    for (int i = 0; i < LOADS_AT_ONCE; i++) flash_wait(flash, &reads[i]);
+    return flash_healthy(flash, fault);
+}
+
+bool flash_healthy(const Flash *flash, Fault *fault) {
+    int error = atomic_load(&flash->error);
+    return !error ||
+           fail(fault, FAULT_PACK, "A read from the pack failed: %s. Check the disk and the pack, then launch again.",
+                error == CUT_SHORT ? "the file has been cut short" : strerror(error));
+}
+
+bool flash_busy(const Flash *flash) { return atomic_load(&flash->in_flight) > 0; }
+uint64_t flash_bytes(const Flash *flash) { return flash->bytes; }
+uint64_t flash_reads(const Flash *flash) { return flash->reads; }

@@ -1,0 +1,56 @@
+// The queue of reads from flash: io_uring where that is safe, and threads that call pread elsewhere.
+// Any thread may submit and poll.
+#pragma once
+#include "fault.h"
+#include "platform.h"
+#include <stdatomic.h>
+
+// Callers keep no more than this many reads in flight between them.
+enum { FLASH_DEPTH = 1024 };
+
+typedef enum { IO_AUTO, IO_URING, IO_THREADS, IO_BUFFERED } IoMethod;
+
+typedef struct {
+    int descriptor;
+    bool direct;      // false: reads pass through the page cache, and are dropped from it afterwards
+    size_t alignment; // of a read's offset, length and buffer
+} File;
+
+// The caller owns a Read, and leaves it and its buffer alone from `read_prepare` until `read_finished`.
+typedef struct Read {
+    const File *file;
+    uint64_t offset;
+    size_t bytes;
+    uint8_t *into;
+    int64_t submitted, finished;
+    atomic_bool in_flight;
+    struct Read *next; // links the reads of one submission
+} Read;
+
+typedef struct Flash Flash;
+
+Flash *flash_create(IoMethod method, Fault *fault);
+// Waits for the reads in flight.
+void flash_free(Flash *flash);
+// What reads of `file` really use: "uring", "threads" or "buffered".
+const char *flash_method(const Flash *flash, const File *file);
+
+// Aim `read` at the aligned range that covers `bytes` from `offset`, which needs up to 2 * PAGE more of `buffer`.
+// Returns where in the buffer the wanted bytes will be.
+uint8_t *read_prepare(Read *read, const File *file, uint64_t offset, size_t bytes, uint8_t *buffer);
+// Start a list of reads.
+void flash_submit(Flash *flash, Read *reads);
+// Take note of the reads that have finished. Never waits.
+void flash_poll(Flash *flash);
+static inline bool read_finished(const Read *read) { return !atomic_load(&read->in_flight); }
+void flash_wait(Flash *flash, const Read *read);
+// Read a range of any size now. `offset` and `into` are multiples of PAGE, and `bytes` is rounded up to one.
+bool flash_load(Flash *flash, const File *file, uint64_t offset, size_t bytes, uint8_t *into, Fault *fault);
+
+// A failed or short read still finishes, so that nothing waits for ever, but from then on this returns false.
+// Ask before trusting any result.
+bool flash_healthy(const Flash *flash, Fault *fault);
+bool flash_busy(const Flash *flash);
+// Totals of all reads submitted so far.
+uint64_t flash_bytes(const Flash *flash);
+uint64_t flash_reads(const Flash *flash);

@@ -1,0 +1,55 @@
+// x86 with AVX2: eight lanes, sixteen registers.
+#include "kernels.h"
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define TARGET __attribute__((target("avx2,fma,f16c")))
+enum { LANES = 8, DOT_TOKENS = 4, ACCUMULATORS = 12 };
+#include "vectors.h"
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats broadcast(float x) { return _mm256_set1_ps(x); }
+
+INLINE float sum_lanes(Floats x) {
+    __m128 four = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1), two = four + _mm_movehl_ps(four, four);
+    return two[0] + two[1];
+}
+
+INLINE Words load_words(const void *from, int lanes) {
+    if (lanes == LANES) return (Words)_mm256_loadu_si256(from);
+    return (Words)_mm256_maskload_epi32(from, (__m256i)((Ints){0, 1, 2, 3, 4, 5, 6, 7} < lanes));
+}
+
+INLINE Floats load_halves(const void *from, int lanes) {
+    if (lanes == LANES) return _mm256_cvtph_ps(_mm_loadu_si128(from));
+    // A masked load takes halves in pairs, so an odd one out goes in by itself.
+    __m128i index = _mm_setr_epi16(1, 2, 3, 4, 5, 6, 7, 8);
+    __m128i pairs = _mm_maskload_epi32(from, _mm_cmpgt_epi16(_mm_set1_epi16((short)(lanes + 1)), index));
+    short last;
+    memcpy(&last, (const uint8_t *)from + 2 * (lanes - 1), sizeof last);
+    return _mm256_cvtph_ps(pairs | (_mm_set1_epi16(last) & _mm_cmpeq_epi16(_mm_set1_epi16((short)lanes), index)));
+}
+
+INLINE void store_halves(void *to, Floats x) { _mm_storeu_si128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+INLINE Ints add_pairs(__m256i shorts) { return (Ints)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1)); }
+
+INLINE Ints dot_fours(Format format, Ints sums, Words codes, Words inputs) {
+    // A block of narrow codes fits 16-bit sums: 16 products of at most 15 * 127.
+    if (format != Q8)
+        return (Ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs));
+    // Two products of 8-bit codes would saturate, so take the zero off first and move the signs to the inputs.
+    __m256i levels = (__m256i)(codes ^ 0x80808080);
+    return sums + add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(levels), _mm256_sign_epi8((__m256i)inputs, levels)));
+}
+
+INLINE Floats finish_sums(Format format, Ints sums) {
+    return __builtin_convertvector(format == Q8 ? sums : add_pairs((__m256i)sums), Floats);
+}
+
+INLINE float pending_zero(Format format) { return format == Q8 ? 0 : zero_code(format); }
+INLINE Floats level(Format format, Words words, int field) { return level_by_shifts(format, words, field); }
+
+#include "simd.h"
+const Kernels avx2_kernels = KERNEL_TABLE("avx2");
+#endif

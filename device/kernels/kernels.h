@@ -1,0 +1,84 @@
+// The arithmetic of the runtime: one table of functions for each instruction set, chosen at run time.
+//
+// Kernels keep no state and any thread may call them. Within one table, the result for a row and a token does not
+// depend on which other rows and tokens share the call. The chapter `quant` explains the layout of a row.
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    BLOCK = 32,        // weights that share a scale
+    GROUP_BLOCKS = 16, // blocks that lie side by side, one to a 32-bit lane
+    GROUP = BLOCK * GROUP_BLOCKS,
+    KEY_TILE = 16,     // cached keys that lie side by side
+    MAX_TOKEN_TILE = 3 // tokens for which `accumulate` needs scratch space
+};
+
+// The value is the number of bits in a code.
+typedef enum { Q2 = 2, Q4 = 4, Q8 = 8, F16 = 16 } Format;
+
+// 512 inputs rounded to 8 bits, laid out like a group of weights. Lanes past the end of the input hold zeros.
+typedef struct {
+    int8_t codes[BLOCK / 4][GROUP_BLOCKS][4];
+    float scales[GROUP_BLOCKS];
+    float sums[GROUP_BLOCKS]; // of a block's rounded values, to correct for the weights' zero
+} InputGroup;
+
+// The input of a matrix for several tokens. F16 weights use `values`, the others `groups`.
+typedef struct {
+    float *values;      // [tokens][width]
+    InputGroup *groups; // [tokens][group_count(width)]
+    int width, tokens;
+} Inputs;
+
+// Rows of weights that may lie anywhere in memory.
+typedef struct {
+    const uint8_t *const *start;
+    int count, width;
+    Format format;
+} Rows;
+
+typedef struct {
+    const char *name;
+    // Round one token's input to 8 bits.
+    void (*round_input)(const float *x, int width, InputGroup *groups);
+    // out[token * stride + row] = row . input
+    void (*dot)(Rows rows, const Inputs *inputs, float *out, size_t stride);
+    // Add the sum over rows of weights[token * stride + row] * row to totals[token], which is in `total_index` order.
+    // The sum is taken in float, in row order, and then put on a fixed grid: see `on_grid`.
+    void (*accumulate)(Rows rows, const float *weights, size_t stride, int tokens, float *scratch, double *totals);
+    // Score `query` against `tiles` tiles of keys, each [head_dim][KEY_TILE] halves.
+    void (*score_keys)(const float *query, const uint16_t *keys, int tiles, int head_dim, float *scores);
+    // out = the sum of shares[i] * values[cells[i]], where a value is `head_dim` halves.
+    void (*mix_values)(const float *shares, const int32_t *cells, int count, const uint16_t *values, int head_dim,
+                       float *out);
+    void (*softmax)(float *x, int count);
+    void (*silu)(float *x, int count);
+    void (*to_halves)(const float *x, int count, uint16_t *out); // `count` is a multiple of 16
+} Kernels;
+
+// The table called `name`, or the fastest for "auto". NULL if this CPU cannot run it.
+const Kernels *kernels_select(const char *name);
+// The tables that this CPU can run, fastest first. NULL past the last.
+const Kernels *kernels_available(int index);
+// One row of weights as floats.
+void decode_row(Format format, const uint8_t *row, int width, float *out);
+
+static inline int group_count(int width) { return (width + GROUP - 1) / GROUP; }
+static inline size_t padded_width(int width) { return (size_t)group_count(width) * GROUP; }
+static inline size_t code_bytes(Format format, int width) { return (size_t)width * format / 8; }
+static inline size_t row_bytes(Format format, int width) {
+    return code_bytes(format, width) + (format == F16 ? 0 : (size_t)width / BLOCK * 2);
+}
+static inline float zero_code(Format format) { return format == Q2 ? 1.5f : (float)(1 << (format - 1)); }
+
+// Where `accumulate` keeps dimension `i` of a token's totals: like the weights, one block to a lane.
+static inline int total_index(Format format, int i) {
+    return format == F16 ? i : i / GROUP * GROUP + i % BLOCK * GROUP_BLOCKS + i % GROUP / BLOCK;
+}
+
+// Adding and removing this rounds a double to a multiple of 2^-30. Such numbers add without any rounding while their
+// sum stays under 2^23, so totals come out the same in whatever order threads and reads finish.
+#define GRID 0x1.8p22
+static inline double on_grid(float x) { return ((double)x + GRID) - GRID; }

@@ -1,0 +1,51 @@
+// 64-bit ARM: four lanes, thirty-two registers. The file that includes this one supplies `dot_signed_fours`.
+#include <arm_neon.h>
+
+enum { LANES = 4, DOT_TOKENS = 4, ACCUMULATORS = 24 };
+#include "vectors.h"
+
+INLINE int32x4_t dot_signed_fours(int32x4_t sums, int8x16_t a, int8x16_t b);
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE Floats broadcast(float x) { return vdupq_n_f32(x); }
+INLINE float sum_lanes(Floats x) { return vaddvq_f32(x); }
+
+// The first `count` of four values of `size` bytes. Copies of constant size compile to single loads.
+INLINE void copy_lanes(void *to, const void *from, size_t size, int count) {
+    if (count == LANES) {
+        memcpy(to, from, LANES * size);
+        return;
+    }
+    UNROLL for (int lane = 0; lane < LANES - 1; lane++) {
+        if (lane < count) memcpy((uint8_t *)to + lane * size, (const uint8_t *)from + lane * size, size);
+    }
+}
+
+INLINE Words load_words(const void *from, int lanes) {
+    Words words = {0};
+    copy_lanes(&words, from, 4, lanes);
+    return words;
+}
+
+INLINE Floats load_halves(const void *from, int lanes) {
+    uint16x4_t halves = {0};
+    copy_lanes(&halves, from, 2, lanes);
+    return vcvt_f32_f16(vreinterpret_f16_u16(halves));
+}
+
+INLINE void store_halves(void *to, Floats x) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
+
+// Both operands are signed here. Narrow codes are anyway, and 8-bit ones become so by losing their zero.
+INLINE Ints dot_fours(Format format, Ints sums, Words codes, Words inputs) {
+    return dot_signed_fours(sums, (int8x16_t)(format == Q8 ? codes ^ 0x80808080 : codes), (int8x16_t)inputs);
+}
+
+INLINE Floats finish_sums(Format format, Ints sums) {
+    (void)format;
+    return vcvtq_f32_s32(sums);
+}
+
+INLINE float pending_zero(Format format) { return format == Q8 ? 0 : zero_code(format); }
+INLINE Floats level(Format format, Words words, int field) { return level_by_shifts(format, words, field); }
+
+#include "simd.h"

@@ -1,0 +1,84 @@
+#include "loader.h"
+#include <string.h>
+
+// Flash delivers this much in less time than a request costs, so it is cheaper to read across such a gap.
+enum { CHEAP_GAP = 8 << 10, LARGEST_MERGE = 24 << 10 };
+
+bool loader_create(Loader *loader, Machine *machine, const File *file, int neurons, size_t bundle_bytes,
+                   Loading loading, Fault *fault) {
+    *loader = (Loader){
+        .machine = machine,
+        .file = file,
+        .staging_bytes = round_up(bundle_bytes > LARGEST_MERGE ? bundle_bytes : LARGEST_MERGE, PAGE) + 2 * PAGE,
+        // Two-phase loading exists to leave rows unread, and loading by rows is the baseline that merges nothing.
+        .widest_gap = loading == LOAD_BUNDLES     ? CHEAP_GAP
+                      : loading == LOAD_TWO_PHASE ? 0
+                                                  : -1,
+    };
+    uint8_t *buffers = budget_take(&machine->budget, STAGING_BUFFERS, loader->staging_bytes, fault);
+    for (int i = 0; buffers && i < STAGING_BUFFERS; i++) {
+        loader->stagings[i].buffer = buffers + i * loader->staging_bytes;
+        loader->order[i] = &loader->stagings[i];
+    }
+    return TAKE(&machine->budget, loader->wants, 3 * (size_t)neurons, fault);
+}
+
+void loader_add(Loader *loader, const Want *wants, int count) {
+    if (!count) return;
+    lock_acquire(&loader->lock);
+    if (loader_idle(loader)) loader->wanted = loader->allowed = loader->issued = 0;
+    for (int i = 0; i < count; i++) ++*(loader->wants[loader->wanted++] = wants[i]).pending;
+    loader->unfinished += count;
+    lock_release(&loader->lock);
+}
+
+void loader_allow(Loader *loader) {
+    lock_acquire(&loader->lock);
+    loader->allowed = loader->wanted;
+    lock_release(&loader->lock);
+}
+
+static void deliver(Loader *loader, const Staging *staging) {
+    const Want *first = &loader->wants[staging->first];
+    timeline_record(&loader->machine->timeline, first->stage, first->layer, first->cluster, FLASH_LANE,
+                    staging->read.submitted, staging->read.finished);
+    for (const Want *want = first; want < loader->wants + staging->end; want++) {
+        memcpy(want->into, staging->buffer + (want->offset - staging->read.offset), want->bytes);
+        --*want->pending;
+    }
+    loader->unfinished -= staging->end - staging->first;
+}
+
+// Prepare one read for the next want and its near neighbours.
+static Read *issue(Loader *loader, Staging *staging) {
+    staging->first = loader->issued++;
+    uint64_t start = loader->wants[staging->first].offset, end = start + loader->wants[staging->first].bytes;
+    for (; loader->issued < loader->allowed; loader->issued++) {
+        const Want *next = &loader->wants[loader->issued];
+        if (next->offset < end || (int64_t)(next->offset - end) > loader->widest_gap ||
+            next->offset + next->bytes - start > LARGEST_MERGE)
+            break;
+        end = next->offset + next->bytes;
+    }
+    staging->end = loader->issued;
+    read_prepare(&staging->read, loader->file, start, end - start, staging->buffer);
+    return &staging->read;
+}
+
+void loader_pump(Loader *loader) {
+    flash_poll(loader->machine->flash);
+    if (loader_idle(loader) || !lock_try(&loader->lock)) return;
+    for (int i = loader->busy - 1; i >= 0; i--) {
+        Staging *staging = loader->order[i];
+        if (!read_finished(&staging->read)) continue;
+        deliver(loader, staging);
+        loader->order[i] = loader->order[--loader->busy];
+        loader->order[loader->busy] = staging;
+    }
+    Read *reads = NULL;
+    for (Read **link = &reads; loader->issued < loader->allowed && loader->busy < STAGING_BUFFERS;
+         link = &(*link)->next)
+        *link = issue(loader, loader->order[loader->busy++]);
+    lock_release(&loader->lock);
+    flash_submit(loader->machine->flash, reads); // a system call, so outside the lock
+}

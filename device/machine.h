@@ -1,0 +1,21 @@
+// What models on one device share: the budget, the compute threads, the queue of reads and the kernels.
+#pragma once
+#include "budget.h"
+#include "flash.h"
+#include "kernels/kernels.h"
+#include "plan.h"
+#include "pool.h"
+#include "timeline.h"
+
+typedef struct {
+    Budget budget;
+    int threads;
+    Pool *pool;
+    Flash *flash;
+    const Kernels *kernels;
+    Timeline timeline;
+} Machine;
+
+// Call `machine_stop` whether or not this succeeds. Stopping frees all that models took from the budget.
+bool machine_start(Machine *machine, const Plan *plan, Fault *fault);
+void machine_stop(Machine *machine);

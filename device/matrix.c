@@ -1,0 +1,75 @@
+#include "matrix.h"
+
+enum { ROWS_AT_ONCE = 512, TASKS_A_THREAD = 4 };
+
+// The bytes of `tensor` from `skip` to `end`, in memory from the budget.
+static const uint8_t *load_bytes(const Source *source, Tensor tensor, size_t skip, size_t end) {
+    Machine *machine = source->machine;
+    size_t start = skip / PAGE * PAGE;
+    uint8_t *buffer = budget_take(&machine->budget, end - start, 1, source->fault);
+    if (!buffer || !flash_load(machine->flash, tensor.file, tensor.offset + start, end - start, buffer, source->fault))
+        return NULL;
+    return buffer + (skip - start);
+}
+
+const float *load_floats(const Source *source, const char *name, int count) {
+    Tensor tensor = pack_find(source->file, source->prefix, name, count, sizeof(float), source->fault);
+    return (const float *)load_bytes(source, tensor, 0, count * sizeof(float));
+}
+
+Matrix load_matrix(const Source *source, const char *name, Format format, int first, int rows, int width) {
+    if (!no_fault(source->fault)) return (Matrix){0};
+    size_t stride = row_bytes(format, width);
+    Tensor tensor = pack_find(source->file, source->prefix, name, rows, stride, source->fault);
+    const uint8_t *data = load_bytes(source, tensor, first * stride, tensor.rows * stride);
+    return (Matrix){.data = data, .format = format, .first = first, .rows = tensor.rows, .width = width};
+}
+
+Inputs inputs_create(Machine *machine, int tokens, int width, Fault *fault) {
+    Inputs inputs = {.width = width};
+    TAKE(&machine->budget, inputs.values, (size_t)tokens * width, fault);
+    TAKE(&machine->budget, inputs.groups, (size_t)tokens * group_count(width), fault);
+    return inputs;
+}
+
+void inputs_round(const Kernels *kernels, const Inputs *inputs, int token) {
+    kernels->round_input(inputs->values + (size_t)token * inputs->width, inputs->width,
+                         inputs->groups + token * group_count(inputs->width));
+}
+
+void matrix_apply_rows(const Kernels *kernels, const Matrix *matrix, int first, int end, const Inputs *inputs,
+                       float *out, size_t stride) {
+    const uint8_t *starts[ROWS_AT_ONCE];
+    size_t row_stride = row_bytes(matrix->format, matrix->width);
+    // Several tokens go over the same rows again and again, so take only as many as the CPU's cache holds.
+    int step = inputs->tokens == 1 ? ROWS_AT_ONCE : STRIP;
+    for (int row = first; row < end; row += step) {
+        Rows rows = {starts, min_int(step, end - row), matrix->width, matrix->format};
+        for (int i = 0; i < rows.count; i++) starts[i] = matrix->data + (row + i - matrix->first) * row_stride;
+        kernels->dot(rows, inputs, out + row - first, stride);
+    }
+    for (int token = 0; matrix->bias && token < inputs->tokens; token++)
+        for (int row = first; row < end; row++) out[token * stride + row - first] += matrix->bias[row];
+}
+
+typedef struct {
+    const Kernels *kernels;
+    const Matrix *matrix;
+    const Inputs *inputs;
+    float *out;
+    int share; // rows a task
+} Product;
+
+static void apply_share(void *context, int index, int thread) {
+    (void)thread;
+    const Product *product = context;
+    int rows = product->matrix->rows, first = index * product->share;
+    matrix_apply_rows(product->kernels, product->matrix, first, min_int(first + product->share, rows), product->inputs,
+                      product->out + first, rows);
+}
+
+void matrix_apply(Machine *machine, const Matrix *matrix, const Inputs *inputs, float *out) {
+    int share = (int)round_up(matrix->rows / (TASKS_A_THREAD * machine->threads) + 1, 16);
+    Product product = {machine->kernels, matrix, inputs, out, min_int(share, ROWS_AT_ONCE)};
+    pool_run(machine->pool, (matrix->rows + product.share - 1) / product.share, apply_share, &product);
+}

@@ -1,0 +1,37 @@
+// The weights that stay in memory: the fixed region, the predictors, and the first neurons of each FFN.
+// The main thread loads and resizes them; any thread may read them during a pass.
+#pragma once
+#include "matrix.h"
+#include "predictor.h"
+
+// One expert of one layer. A model without experts has one a layer.
+typedef struct {
+    int layer, expert;
+    int index;      // among all the model's FFNs
+    Tensor bundles; // on flash: gate, up and down rows, neuron after neuron
+    Region *hot_region;
+    int resident; // the neurons in `hot_region`
+    const float *gate_bias, *up_bias, *down_bias;
+    Predictor predictor;
+} Ffn;
+
+typedef struct {
+    const float *attention_norm, *ffn_norm;
+    Matrix qkv, output;
+    Ffn ffn;
+} Layer;
+
+typedef struct {
+    const Pack *pack;
+    Layer *layers;
+    const float *norm;
+    Matrix head;
+    Tensor embedding; // unless it is tied to the head, it stays on flash: a token needs only one row
+    uint8_t *embedding_buffer;
+} Model;
+
+bool model_load(Model *model, Machine *machine, const Pack *pack, const Plan *plan, Fault *fault);
+// Keep the first `count` neurons in memory, reading only those that are new.
+bool ffn_set_resident(Ffn *ffn, Machine *machine, size_t bundle_bytes, int count, Fault *fault);
+// The residual with which `token` enters the first layer. Check `flash_healthy` afterwards.
+void model_embed(const Model *model, Flash *flash, int token, float *out);

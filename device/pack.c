@@ -1,0 +1,142 @@
+#include "pack.h"
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define FIX "Copy the pack again, or delete it and run `pi2lab prepare`."
+
+enum { PACK_VERSION = 1, MAX_HEADER = 4 << 20, MAX_PATH = 4096 };
+
+static FILE *open_in(const char *folder, const char *name, char path[MAX_PATH], uint64_t *size, Fault *fault) {
+    snprintf(path, MAX_PATH, "%s/%s", folder, name);
+    FILE *file = fopen(path, "rb");
+    struct stat status;
+    if (file && !fstat(fileno(file), &status)) {
+        *size = (uint64_t)status.st_size;
+        return file;
+    }
+    fail(fault, FAULT_PACK, "Cannot read %s: %s. " FIX, path, strerror(errno));
+    if (file) fclose(file);
+    return NULL;
+}
+
+// Parse the next `bytes` of `file`, and close it. The caller frees `*text`.
+static Json *read_json(FILE *file, uint64_t bytes, const char *path, char **text, Fault *fault) {
+    *text = bytes <= MAX_HEADER ? calloc(bytes + 1, 1) : NULL;
+    Json *json = *text && fread(*text, 1, bytes, file) == bytes ? json_parse(*text) : NULL;
+    platform_forget(fileno(file), 0, 0);
+    fclose(file);
+    if (!json) fail(fault, FAULT_PACK, "%s is damaged: it does not begin with JSON of at most 4 MiB. " FIX, path);
+    return json;
+}
+
+static Format parse_format(Fields fields, const char *key, bool for_guessing) {
+    const Format formats[] = {Q4, Q8, F16, Q2};
+    return formats[field_choice(fields, key,
+                                (const char *[]){"q4_0", "q8_0", "f16", for_guessing ? "q2" : NULL, NULL})];
+}
+
+static Config parse_config(Fields fields) {
+    Config config = {
+        .layers = (int)field_integer(fields, "layers", 1, MAX_LAYERS),
+        .experts = (int)field_integer(fields, "experts", 1, 1),
+        .hidden = (int)field_integer(fields, "hidden", BLOCK, 1 << 16),
+        .neurons = (int)field_integer(fields, "neurons", 1, 1 << 20),
+        .heads = (int)field_integer(fields, "heads", 1, 1024),
+        .kv_heads = (int)field_integer(fields, "kv_heads", 1, 1024),
+        .head_dim = (int)field_integer(fields, "head_dim", 16, MAX_HEAD_DIM),
+        .vocab = (int)field_integer(fields, "vocab", 1, 1 << 20),
+        .activation = field_choice(fields, "activation", (const char *[]){"silu", "relu", "drelu", NULL}),
+        .gated = field_flag(fields, "gated"),
+        .tied_embeddings = field_flag(fields, "tied_embeddings"),
+        .attention_bias = field_flag(fields, "attention_bias"),
+        .ffn_bias = field_flag(fields, "ffn_bias"),
+        .rope_theta = field_number(fields, "rope_theta", 1e-6, 1e12),
+        .norm_eps = (float)field_number(fields, "norm_eps", 0, 1),
+    };
+    if (config.hidden % BLOCK || query_width(&config) % BLOCK || config.head_dim % 16 || config.heads % config.kv_heads)
+        fail(fields.fault, FAULT_PACK, "The pack's widths and head counts do not divide as they must. " FIX);
+    return config;
+}
+
+static void parse_manifest(Pack *pack, const Json *json, const char *path, Fault *fault) {
+    Fields fields = {json, fault, FAULT_PACK, path, FIX};
+    if (field_integer(fields, "version", 1, INT32_MAX) > PACK_VERSION)
+        fail(fault, FAULT_PACK, "%s is in a newer format than this runtime reads. Upgrade powerinfer2_lab.", path);
+    pack->config = parse_config(field_object(fields, "config"));
+    pack->format = parse_format(fields, "quant", false);
+    pack->embedding_format = parse_format(fields, "embedding_quant", false);
+    int64_t unpadded = (2 + pack->config.gated) * (int64_t)row_bytes(pack->format, pack->config.hidden);
+    pack->bundle_bytes = (size_t)field_integer(fields, "bundle_bytes", unpadded, unpadded);
+    const Json *predictor = json_get(json, "predictor");
+    if (predictor && predictor->type != JSON_NULL) {
+        fields = field_object(fields, "predictor");
+        pack->predictor = 1 + field_choice(fields, "kind", (const char *[]){"network", "low-bit", NULL});
+        pack->predictor_format = parse_format(fields, "quant", true);
+    }
+}
+
+bool pack_read_manifest(Pack *pack, const char *folder, Fault *fault) {
+    char path[MAX_PATH], *text;
+    uint64_t size;
+    *pack = (Pack){0};
+    FILE *file = open_in(folder, "pack.json", path, &size, fault);
+    if (!file) return false;
+    Json *json = read_json(file, size, path, &text, fault);
+    if (json) parse_manifest(pack, json, path, fault);
+    json_free(json);
+    free(text);
+    return no_fault(fault);
+}
+
+static bool open_tensors(TensorFile *tensors, const char *folder, const char *name, bool direct, Fault *fault) {
+    char path[MAX_PATH];
+    uint64_t length = 0; // little-endian, as is every CPU that we run on
+    FILE *file = open_in(folder, name, path, &tensors->size, fault);
+    if (!file) return false;
+    if (fread(&length, sizeof length, 1, file) != 1) length = 0;
+    if (!(tensors->header = read_json(file, length, path, &tensors->text, fault))) return false;
+    tensors->data_start = sizeof length + length;
+    int descriptor = platform_open(path, &direct);
+    if (descriptor < 0) return fail(fault, FAULT_PACK, "Cannot open %s: %s. " FIX, path, strerror(errno));
+    tensors->file = (File){descriptor, direct, direct ? platform_read_alignment(descriptor) : PAGE};
+    return tensors->open = true;
+}
+
+bool pack_open_files(Pack *pack, const char *folder, bool direct, Fault *fault) {
+    return open_tensors(&pack->fixed, folder, "fixed.safetensors", direct, fault) &&
+           open_tensors(&pack->ffn, folder, "ffn.safetensors", direct, fault) &&
+           (!pack->predictor || open_tensors(&pack->predictors, folder, "predictors.safetensors", direct, fault));
+}
+
+void pack_forget_headers(Pack *pack) {
+    for (TensorFile **file = (TensorFile *[]){&pack->fixed, &pack->ffn, &pack->predictors, NULL}; *file; file++) {
+        json_free((*file)->header);
+        free((*file)->text);
+        (*file)->header = NULL, (*file)->text = NULL;
+    }
+}
+
+void pack_close(Pack *pack) {
+    pack_forget_headers(pack);
+    for (TensorFile **file = (TensorFile *[]){&pack->fixed, &pack->ffn, &pack->predictors, NULL}; *file; file++)
+        if ((*file)->open) close((*file)->file.descriptor);
+    *pack = (Pack){0};
+}
+
+Tensor pack_find(const TensorFile *file, const char *prefix, const char *name, int rows, size_t row_bytes,
+                 Fault *fault) {
+    char key[128];
+    snprintf(key, sizeof key, "%s%s", prefix, name);
+    double range[2];
+    Fields entry = field_object((Fields){file->header, fault, FAULT_PACK, "The pack", FIX}, key);
+    field_numbers(entry, "data_offsets", 2, 2, 0, (double)file->size, range);
+    uint64_t offset = file->data_start + (uint64_t)range[0], end = file->data_start + (uint64_t)range[1];
+    if (!rows && end > offset && (end - offset) / row_bytes <= 1 << 20) rows = (int)((end - offset) / row_bytes);
+    if (!rows || offset % PAGE || end != offset + rows * row_bytes || round_up(end, PAGE) > file->size)
+        fail(fault, FAULT_PACK, "The pack is damaged: %s has the wrong size or place. " FIX, key);
+    return (Tensor){&file->file, offset, rows};
+}

@@ -1,0 +1,208 @@
+#include "pipeline.h"
+
+bool pipeline_create(Pipeline *pipeline, Machine *machine, const Model *model, const Plan *plan, Fault *fault) {
+    const Config *config = &model->pack->config;
+    Budget *budget = &machine->budget;
+    pipeline->machine = machine, pipeline->model = model, pipeline->plan = plan;
+    TAKE(budget, pipeline->neurons, config->neurons, fault);
+    TAKE(budget, pipeline->bundles, config->neurons, fault);
+    TAKE(budget, pipeline->gates, (size_t)plan->batch * config->neurons, fault);
+    TAKE(budget, pipeline->jobs, config->neurons / STRIP + 3, fault);
+    TAKE(budget, pipeline->scratches, machine->threads, fault);
+    for (int thread = 0; thread < machine->threads && no_fault(fault); thread++)
+        scratch_create(&pipeline->scratches[thread], budget, config, plan, fault);
+    if (!stream_create(&pipeline->stream, machine, model->pack, plan, fault) || !plan->sparse) return no_fault(fault);
+
+    int rank = 0;
+    for (int layer = 0; layer < config->layers; layer++)
+        rank = max_int(rank, predictor_rank(&model->layers[layer].ffn.predictor));
+    pipeline->middle = inputs_create(machine, plan->batch, rank, fault);
+    return TAKE(budget, pipeline->mask, (size_t)plan->batch * config->neurons, fault) &&
+           residency_create(&pipeline->residency, machine, model, plan, fault);
+}
+
+// ---- The stages. Each runs outside the lock, on a job that its thread has claimed. ----
+
+static void predict(Pipeline *pipeline, Job *job, Scratch *scratch) {
+    Cluster *cluster = &job->cluster;
+    size_t neurons = pipeline->model->pack->config.neurons;
+    if (pipeline->predictor_inputs)
+        predictor_choose(&cluster->ffn->predictor, pipeline->machine->kernels, pipeline->predictor_inputs, job->first,
+                         job->end, scratch->activations, cluster->gates, pipeline->mask, neurons);
+    uint64_t computed = 0;
+    for (int neuron = job->first; neuron < job->end; neuron++) {
+        int takers = 0;
+        for (int token = 0; token < pipeline->inputs.x->tokens; token++)
+            takers += pipeline->mask[token * neurons + neuron];
+        cluster->neurons[cluster->count] = neuron;
+        cluster->count += takers > 0;
+        computed += takers;
+    }
+    pipeline->computed += computed;
+}
+
+// Strip by strip, so that the sums do not depend on where the plan put the clusters' borders.
+static void compute_dense(Pipeline *pipeline, Job *job, Scratch *scratch) {
+    size_t stride = pipeline->model->pack->bundle_bytes;
+    const uint8_t *bundles = job->ticket == RESIDENT ? job->cluster.ffn->hot_region->start + job->first * stride
+                                                     : stream_peek(&pipeline->stream, job->ticket);
+    ClusterInputs inputs = pipeline->inputs;
+    inputs.mask = NULL;
+    for (int first = job->first; first < job->end; first += STRIP) {
+        Cluster strip = job->cluster;
+        strip.count = min_int(STRIP, job->end - first);
+        for (int i = 0; i < strip.count; i++, bundles += stride)
+            strip.neurons[i] = first + i, strip.bundles[i] = bundles;
+        cluster_gates(&strip, &inputs, scratch);
+        cluster_rest(&strip, &inputs, scratch);
+    }
+    if (job->ticket != RESIDENT) stream_give_back(&pipeline->stream, job->ticket);
+}
+
+// Returns the job's next state.
+static State run_stage(Pipeline *pipeline, Job *job, State state, int thread) {
+    static const Stage stages[] = {
+        [TO_PREDICT] = STAGE_PREDICT, [TO_GATE] = STAGE_GATE, [TO_REST] = STAGE_REST, [TO_COMPUTE_DENSE] = STAGE_DENSE};
+    Scratch *scratch = &pipeline->scratches[thread];
+    int64_t start = platform_now();
+    if (state == TO_PREDICT) {
+        predict(pipeline, job, scratch);
+    } else if (state == TO_GATE) {
+        cluster_gates(&job->cluster, &pipeline->inputs, scratch);
+        residency_complete(&pipeline->residency, &job->cluster, pipeline->inputs.x->tokens, job->first, &job->pending);
+    } else if (state == TO_REST) {
+        cluster_rest(&job->cluster, &pipeline->inputs, scratch);
+    } else {
+        compute_dense(pipeline, job, scratch);
+    }
+    timeline_record(&pipeline->machine->timeline, stages[state], job->cluster.ffn->layer, job->first, thread, start,
+                    platform_now());
+    return state == TO_PREDICT ? TO_ADMIT : state == TO_GATE ? TO_REST : DONE;
+}
+
+// ---- The schedule. These run under the lock. ----
+
+// The three schedules differ only here and in when reads may start. The matrix schedule puts a barrier after the
+// predictions and after the gates; the serial one also waits for every read.
+static bool is_ready(const Pipeline *pipeline, const Job *job) {
+    Schedule schedule = pipeline->plan->schedule;
+    if (job->state == TO_PREDICT) return true;
+    if (job->state == TO_COMPUTE_DENSE) return job->ticket == RESIDENT || stream_peek(&pipeline->stream, job->ticket);
+    if ((job->state != TO_GATE && job->state != TO_REST) || job->pending) return false;
+    if (schedule == SCHEDULE_CLUSTER) return true;
+    if (pipeline->admitted < pipeline->cold_count || (job->state == TO_REST && pipeline->gates_left)) return false;
+    return schedule == SCHEDULE_MATRIX || loader_idle(&pipeline->residency.loader);
+}
+
+// Predictions come first, because they start reads. So do the first jobs in the list, which come next.
+static Job *find_ready(Pipeline *pipeline) {
+    for (int i = pipeline->admitted; i < pipeline->cold_count; i++)
+        if (pipeline->jobs[i].state == TO_PREDICT) return &pipeline->jobs[i];
+    for (int i = 0; i < pipeline->job_count; i++)
+        if (is_ready(pipeline, &pipeline->jobs[i])) return &pipeline->jobs[i];
+    return NULL;
+}
+
+static void admit_in_order(Pipeline *pipeline) {
+    for (; pipeline->admitted < pipeline->cold_count; pipeline->admitted++) {
+        Job *job = &pipeline->jobs[pipeline->admitted];
+        if (job->state != TO_ADMIT) return;
+        residency_admit(&pipeline->residency, &job->cluster, job->first, &job->pending);
+        job->state = job->cluster.count ? TO_GATE : DONE;
+        if (job->cluster.count)
+            pipeline->gates_left++;
+        else
+            pipeline->jobs_left--;
+    }
+}
+
+static void advance(Pipeline *pipeline, Job *job, State state) {
+    job->state = state;
+    if (state == DONE) {
+        pipeline->jobs_left--;
+        return;
+    }
+    if (state == TO_ADMIT) admit_in_order(pipeline);
+    if (state == TO_REST) pipeline->gates_left--;
+    bool at_barrier = state == TO_ADMIT ? pipeline->admitted == pipeline->cold_count : !pipeline->gates_left;
+    if (at_barrier || pipeline->plan->schedule == SCHEDULE_CLUSTER) loader_allow(&pipeline->residency.loader);
+}
+
+// ---- Each thread runs this until the FFN is done. ----
+
+static void work(void *context, int index, int thread) {
+    (void)index;
+    Pipeline *pipeline = context;
+    Flash *flash = pipeline->machine->flash;
+    int64_t idle_since = 0, waited = 0;
+    for (Job *job = NULL; pipeline->jobs_left;) {
+        int64_t began = platform_now();
+        if (pipeline->cold_count)
+            loader_pump(&pipeline->residency.loader);
+        else
+            flash_poll(flash);
+        lock_acquire(&pipeline->lock);
+        // Stay with a job that has just had its gates: its rows may be in this core's cache.
+        if (!job || job->state != TO_REST || !is_ready(pipeline, job)) job = find_ready(pipeline);
+        State state = job ? job->state : DONE;
+        if (job) job->state = RUNNING;
+        lock_release(&pipeline->lock);
+
+        if (job) {
+            idle_since = 0;
+            state = run_stage(pipeline, job, state, thread);
+            lock_acquire(&pipeline->lock);
+            advance(pipeline, job, state);
+            lock_release(&pipeline->lock);
+        } else {
+            bool reading = flash_busy(flash);
+            platform_relax(idle_since = idle_since ? idle_since : began);
+            if (reading) waited += platform_now() - began;
+        }
+    }
+    pipeline->waiting_for_reads += waited;
+}
+
+static Job *add_job(Pipeline *pipeline, const Ffn *ffn, int first, int limit, State state) {
+    Job *job = &pipeline->jobs[pipeline->job_count++];
+    float *gates = pipeline->gates + (size_t)first * pipeline->inputs.x->tokens;
+    *job = (Job){
+        .cluster = {ffn, 0, pipeline->neurons + first, pipeline->bundles + first, gates},
+        .first = first,
+        .end = min_int(first + pipeline->plan->cluster_neurons, limit),
+        .state = state,
+        .ticket = RESIDENT,
+    };
+    return job;
+}
+
+static void list_jobs(Pipeline *pipeline, const Ffn *ffn, int dense) {
+    int neurons = pipeline->model->pack->config.neurons, size = pipeline->plan->cluster_neurons;
+    int resident = min_int(ffn->resident, dense);
+    pipeline->job_count = pipeline->admitted = pipeline->gates_left = 0;
+    pipeline->cold_count = (neurons - dense + size - 1) / size;
+    // The coldest neurons are the likeliest to be on flash, so their reads should start first.
+    for (int i = pipeline->cold_count - 1; i >= 0; i--) add_job(pipeline, ffn, dense + i * size, neurons, TO_PREDICT);
+    for (int first = resident; first < dense; first += size)
+        add_job(pipeline, ffn, first, dense, TO_COMPUTE_DENSE)->ticket = stream_take_ticket(&pipeline->stream);
+    for (int first = 0; first < resident; first += size) add_job(pipeline, ffn, first, resident, TO_COMPUTE_DENSE);
+    pipeline->jobs_left = pipeline->job_count;
+    pipeline->dense_resident += resident, pipeline->dense_streamed += dense - resident;
+    pipeline->computed += (uint64_t)dense * pipeline->inputs.x->tokens;
+}
+
+void pipeline_run(Pipeline *pipeline, const Ffn *ffn, const Inputs *x, bool sparse, bool mask_given) {
+    Machine *machine = pipeline->machine;
+    const Pack *pack = pipeline->model->pack;
+    // A lone token's cold clusters hold only its own neurons, so it needs no mask.
+    pipeline->inputs = (ClusterInputs){machine->kernels, pack, x, x->tokens > 1 ? pipeline->mask : NULL};
+    list_jobs(pipeline, ffn, sparse ? pipeline->plan->hot[ffn->layer] : pack->config.neurons);
+    pipeline->predictor_inputs = NULL;
+    if (pipeline->cold_count && !mask_given) {
+        int64_t start = platform_now();
+        pipeline->predictor_inputs = predictor_begin(&ffn->predictor, machine, x, &pipeline->middle);
+        timeline_record(&machine->timeline, STAGE_PREDICT, ffn->layer, NO_CLUSTER, ALL_THREADS, start, platform_now());
+    }
+    pool_run(machine->pool, machine->threads, work, pipeline);
+    if (pipeline->cold_count) cache_unpin(&pipeline->residency.cache);
+}

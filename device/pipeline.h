@@ -1,0 +1,51 @@
+// One FFN as clusters that move through their stages on whichever thread is free: the twin of the chapter `pipeline`.
+//
+// A cold cluster passes five stages: predict, read gates, compute gates, read the rest, compute the rest. A dense one
+// is known in advance, so it is read ahead and computed in one go. The main thread calls these.
+#pragma once
+#include "residency.h"
+#include "stream.h"
+
+typedef enum { TO_PREDICT, TO_ADMIT, TO_GATE, TO_REST, TO_COMPUTE_DENSE, RUNNING, DONE } State;
+
+enum { RESIDENT = -1 };
+
+typedef struct {
+    Cluster cluster;
+    int first, end; // the neurons that it may hold
+    State state;
+    atomic_int pending; // reads that its next stage waits for
+    int64_t ticket;     // dense: its place in the stream, or RESIDENT
+} Job;
+
+typedef struct {
+    Machine *machine;
+    const Model *model;
+    const Plan *plan;
+    Stream stream;
+    Residency residency; // sparse plans only
+    Scratch *scratches;  // by thread
+    Inputs middle;       // of a network predictor
+    uint8_t *mask;       // [token][neuron]; sparse plans only
+
+    // A job keeps its lists at the place of its first neuron in these three.
+    int32_t *neurons;
+    const uint8_t **bundles;
+    float *gates;
+
+    // The FFN in progress. The lock guards the jobs' states and the counts.
+    ClusterInputs inputs;
+    const Inputs *predictor_inputs; // NULL if the mask was given
+    Lock lock;
+    Job *jobs; // cold ones, coldest first; then streamed ones; then resident ones
+    int job_count, cold_count, admitted, gates_left;
+    atomic_int jobs_left;
+
+    uint64_t dense_resident, dense_streamed;      // neurons, once a pass
+    _Atomic uint64_t computed, waiting_for_reads; // neurons, once a token; and nanoseconds, over all threads
+} Pipeline;
+
+bool pipeline_create(Pipeline *pipeline, Machine *machine, const Model *model, const Plan *plan, Fault *fault);
+// Compute `ffn` for the rounded inputs `x`, into the scratches' totals. The stream must have been started to match
+// `sparse`. With `mask_given`, the caller has filled in the mask, and the predictor is not asked.
+void pipeline_run(Pipeline *pipeline, const Ffn *ffn, const Inputs *x, bool sparse, bool mask_given);

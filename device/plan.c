@@ -1,0 +1,51 @@
+#include "plan.h"
+#include <float.h>
+#include <stdio.h>
+
+#define CHOICES(...) ((const char *const[]){__VA_ARGS__, NULL})
+
+static void parse_borders(Fields fields, const char *key, const Config *config, int *borders) {
+    double values[MAX_LAYERS];
+    field_numbers(fields, key, config->layers, config->layers, 0, config->neurons, values);
+    for (int layer = 0; layer < config->layers; layer++) {
+        borders[layer] = (int)values[layer];
+        if (borders[layer] % STRIP && borders[layer] != config->neurons)
+            fail(fields.fault, FAULT_PLAN, "The plan's %s holds %d. Use multiples of %d.", key, borders[layer], STRIP);
+    }
+}
+
+static void parse_sparse(Plan *plan, Fields fields, const Config *config) {
+    double thresholds[MAX_LAYERS];
+    parse_borders(fields, "hot", config, plan->hot);
+    field_numbers(fields, "thresholds", config->layers, config->layers, -FLT_MAX, FLT_MAX, thresholds);
+    plan->cold_neurons = (int)field_integer(fields, "cold_neurons", 0, (int64_t)config->layers * config->neurons);
+    plan->policy = field_choice(fields, "policy", CHOICES("lru", "frequency", "none", "given"));
+    plan->loading = field_choice(fields, "loading", CHOICES("bundles", "two-phase", "rows"));
+    plan->schedule = field_choice(fields, "schedule", CHOICES("cluster", "matrix", "serial"));
+    for (int layer = 0; layer < config->layers; layer++) {
+        plan->thresholds[layer] = (float)thresholds[layer];
+        int cold = config->neurons - max_int(plan->hot[layer], plan->resident[layer]);
+        if (cold > plan->cold_neurons)
+            fail(fields.fault, FAULT_PLAN,
+                 "The cold cache must have room for one layer. Set cold_neurons to %d or more.", cold);
+    }
+}
+
+bool plan_parse(Plan *plan, const Json *json, const Config *config, Fault *fault) {
+    Fields fields = {json, fault, FAULT_PLAN, "The plan", "Make a new one with make_plan."};
+    *plan = (Plan){
+        .memory_bytes = (uint64_t)field_integer(fields, "memory_bytes", 1, (int64_t)1 << 48),
+        .sparse = field_choice(fields, "mode", CHOICES("exact", "sparse")),
+        .context = (int)field_integer(fields, "context", 2, 1 << 20),
+        .threads = (int)field_integer(fields, "threads", 1, 256),
+        .batch = (int)field_integer(fields, "batch", 1, MAX_BATCH),
+        .cluster_neurons = (int)field_integer(fields, "cluster_neurons", STRIP, 4096) / STRIP * STRIP,
+        .stream_clusters = (int)field_integer(fields, "stream_clusters", 1, 256),
+        .io = field_choice(fields, "io", CHOICES("auto", "uring", "threads", "buffered")),
+    };
+    snprintf(plan->kernels, sizeof plan->kernels, "%s", field_string(fields, "kernels"));
+    parse_borders(fields, "resident", config, plan->resident);
+    for (int layer = 0; layer < config->layers; layer++) plan->hot[layer] = config->neurons;
+    if (plan->sparse) parse_sparse(plan, fields, config);
+    return no_fault(fault);
+}

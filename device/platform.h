@@ -1,0 +1,30 @@
+// All that differs between Linux, Android and macOS, apart from io_uring. Any thread may call these.
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+// Direct reads start, end and land on multiples of this. Some disks accept less: see `platform_read_alignment`.
+enum { PAGE = 4096 };
+
+static inline uint64_t round_up(uint64_t value, uint64_t step) { return (value + step - 1) / step * step; }
+static inline int min_int(int a, int b) { return a < b ? a : b; }
+static inline int max_int(int a, int b) { return a > b ? a : b; }
+
+// Nanoseconds on a clock that never steps back.
+int64_t platform_now(void);
+// Wait a moment in a loop that began waiting at `since`: spin at first, and give the core away as the wait grows.
+void platform_relax(int64_t since);
+// The most memory that this process has held, as the operating system counts it.
+uint64_t platform_peak_bytes(void);
+bool platform_is_android(void);
+bool platform_has_arm_dot_product(void);
+
+// Open for reading. `*direct` asks to bypass the page cache, and becomes false if that does not work here.
+int platform_open(const char *path, bool *direct);
+// The smallest alignment that direct reads of this file accept.
+size_t platform_read_alignment(int file);
+// Drop from the page cache what a buffered read brought into it.
+void platform_forget(int file, uint64_t offset, size_t bytes);
+// Ask for large pages, which make scattered rows and direct reads cheaper.
+void platform_prefer_large_pages(void *start, size_t bytes);

@@ -1,0 +1,60 @@
+#include "protocol.h"
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { MAX_LINE = 1 << 17, MAX_PAYLOAD = 1 << 24 };
+
+void protocol_open(void) {
+    setvbuf(stdin, NULL, _IONBF, 0); // or `request_waiting` would miss what stdio had read ahead
+    signal(SIGPIPE, SIG_IGN);        // a client that has gone shows as the end of the input
+}
+
+bool request_read(Request *request, Fault *fault) {
+    const char *fix = "Use the client of the same release of powerinfer2_lab.";
+    *request = (Request){.line = malloc(MAX_LINE)};
+    if (!request->line || !fgets(request->line, MAX_LINE, stdin)) return false;
+    if (!(request->json = json_parse(request->line)))
+        return fail(fault, FAULT_INPUT, "A request is not one line of JSON, of at most 128 KiB. %s", fix);
+    if (!json_get(request->json, "bytes")) return true;
+    request->bytes =
+        field_integer((Fields){request->json, fault, FAULT_INPUT, "A request", fix}, "bytes", 0, MAX_PAYLOAD);
+    request->payload = malloc(request->bytes + 1);
+    return no_fault(fault) && request->payload && fread(request->payload, 1, request->bytes, stdin) == request->bytes;
+}
+
+void request_free(Request *request) {
+    json_free(request->json);
+    free(request->line);
+    free(request->payload);
+}
+
+bool request_waiting(void) { return poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, 0) > 0; }
+
+void reply_begin(const char *event) { printf("{\"event\":\"%s\"", event); }
+
+void reply_number(const char *key, double value) { printf(",\"%s\":%.17g", key, value); }
+
+void reply_string(const char *key, const char *value) {
+    printf(",\"%s\":\"", key);
+    for (const unsigned char *at = (const unsigned char *)value; *at; at++)
+        printf(*at < ' ' || *at == '"' || *at == '\\' ? "\\u%04x" : "%c", *at);
+    putchar('"');
+}
+
+void reply_end(const void *payload, size_t bytes) {
+    printf(",\"bytes\":%zu}\n", bytes);
+    if (bytes) fwrite(payload, 1, bytes, stdout);
+    fflush(stdout);
+}
+
+void reply_fault(const Fault *fault) {
+    static const char *const kinds[] = {
+        [FAULT_INPUT] = "input", [FAULT_PACK] = "pack", [FAULT_PLAN] = "plan", [FAULT_DEVICE] = "device"};
+    reply_begin("error");
+    reply_string("kind", kinds[fault->kind]);
+    reply_string("message", fault->message);
+    reply_end(NULL, 0);
+}

@@ -1,0 +1,121 @@
+#include "residency.h"
+
+// Gathers wants, so that the loader's lock is taken once for many.
+typedef struct {
+    Residency *residency;
+    const Ffn *ffn;
+    int name, count;
+    Stage stage;
+    atomic_int *pending;
+    Want wants[STRIP];
+} Order;
+
+static int32_t key_of(const Residency *residency, const Ffn *ffn, int neuron) {
+    return ffn->index * residency->pack->config.neurons + neuron;
+}
+
+static int parts_of(const Residency *residency) { return 2 + residency->pack->config.gated; }
+
+static void begin_order(Order *order, Residency *residency, const Ffn *ffn, int name, Stage stage,
+                        atomic_int *pending) {
+    order->residency = residency, order->ffn = ffn, order->name = name, order->count = 0;
+    order->stage = stage, order->pending = pending;
+}
+
+static void place_order(Order *order) {
+    loader_add(&order->residency->loader, order->wants, order->count);
+    order->count = 0;
+}
+
+// Ask for the rows from `first_part` to `end_part` of a neuron that has a slot.
+static void want(Order *order, int neuron, int first_part, int end_part) {
+    const Residency *residency = order->residency;
+    size_t bundle = residency->pack->bundle_bytes, row = bundle / parts_of(residency);
+    order->wants[order->count++] = (Want){
+        .offset = order->ffn->bundles.offset + neuron * bundle + first_part * row,
+        .into = cache_slot(&residency->cache, key_of(residency, order->ffn, neuron)) + first_part * row,
+        .bytes = (int32_t)((end_part - first_part) * row),
+        .pending = order->pending,
+        .cluster = order->name,
+        .layer = (int16_t)order->ffn->layer,
+        .stage = (int16_t)order->stage,
+    };
+    if (order->count == STRIP) place_order(order);
+}
+
+// Neurons lie hottest first, so each layer gets the next ones after those that it always has, in turn.
+static void warm(Residency *residency, const Model *model, const Plan *plan) {
+    const Config *config = &residency->pack->config;
+    int ends[MAX_LAYERS] = {0}, left = plan->policy == POLICY_NONE ? 0 : plan->cold_neurons;
+    for (int neuron = 0; neuron < config->neurons; neuron++)
+        for (int layer = 0; layer < config->layers && left; layer++)
+            if (neuron >= max_int(plan->hot[layer], plan->resident[layer])) ends[layer] = neuron + 1, left--;
+    for (int layer = 0; layer < config->layers; layer++) {
+        const Ffn *ffn = &model->layers[layer].ffn;
+        atomic_int pending = 0;
+        Order order;
+        begin_order(&order, residency, ffn, NO_CLUSTER, STAGE_DENSE_READ, &pending);
+        for (int neuron = max_int(plan->hot[layer], plan->resident[layer]); neuron < ends[layer]; neuron++) {
+            cache_warm(&residency->cache, key_of(residency, ffn, neuron), 1 + neuron * config->layers + layer);
+            want(&order, neuron, 0, parts_of(residency));
+        }
+        place_order(&order);
+        loader_allow(&residency->loader);
+        while (!loader_idle(&residency->loader)) loader_pump(&residency->loader);
+    }
+}
+
+bool residency_create(Residency *residency, Machine *machine, const Model *model, const Plan *plan, Fault *fault) {
+    const Pack *pack = residency->pack = model->pack;
+    residency->loading = plan->loading;
+    if (!cache_create(&residency->cache, &machine->budget, plan, &pack->config, pack->bundle_bytes, fault) ||
+        !loader_create(&residency->loader, machine, &pack->ffn.file, pack->config.neurons, pack->bundle_bytes,
+                       plan->loading, fault))
+        return false;
+    warm(residency, model, plan);
+    return flash_healthy(machine->flash, fault);
+}
+
+void residency_admit(Residency *residency, Cluster *cluster, int name, atomic_int *pending) {
+    const Ffn *ffn = cluster->ffn;
+    Cache *cache = &residency->cache;
+    for (int i = cluster->count - 1; i >= 0; i--) {
+        int neuron = cluster->neurons[i], key = key_of(residency, ffn, neuron);
+        if (neuron < ffn->resident) {
+            cluster->bundles[i] = ffn->hot_region->start + neuron * residency->pack->bundle_bytes;
+            residency->resident_uses++;
+        } else {
+            cluster->bundles[i] = cache_access(cache, key) ? cache_slot(cache, key) : NULL;
+        }
+    }
+    Order order;
+    begin_order(&order, residency, ffn, name, STAGE_GATE_READ, pending);
+    bool whole = residency->loading == LOAD_BUNDLES;
+    for (int i = 0; i < cluster->count; i++) {
+        if (cluster->bundles[i]) continue;
+        int key = key_of(residency, ffn, cluster->neurons[i]);
+        cluster->bundles[i] = cache_slot(cache, key);
+        cache->records[key].whole = whole;
+        want(&order, cluster->neurons[i], 0, whole ? parts_of(residency) : 1);
+    }
+    place_order(&order);
+}
+
+void residency_complete(Residency *residency, const Cluster *cluster, int tokens, int name, atomic_int *pending) {
+    if (residency->loading == LOAD_BUNDLES) return;
+    Order order;
+    begin_order(&order, residency, cluster->ffn, name, STAGE_REST_READ, pending);
+    for (int i = 0; i < cluster->count; i++) {
+        int neuron = cluster->neurons[i];
+        Record *record = &residency->cache.records[key_of(residency, cluster->ffn, neuron)];
+        if (neuron < cluster->ffn->resident || record->whole) continue;
+        if (residency->loading == LOAD_ROWS)
+            for (int part = 1; part < parts_of(residency); part++) want(&order, neuron, part, part + 1);
+        else if (cluster_gate_open(cluster, tokens, i))
+            want(&order, neuron, 1, parts_of(residency));
+        else
+            continue;
+        record->whole = true;
+    }
+    place_order(&order);
+}

@@ -1,0 +1,60 @@
+#include "stream.h"
+
+bool stream_create(Stream *stream, Machine *machine, const Pack *pack, const Plan *plan, Fault *fault) {
+    const Config *config = &pack->config;
+    *stream = (Stream){
+        .machine = machine,
+        .bundle_bytes = pack->bundle_bytes,
+        .buffer_bytes = round_up(plan->cluster_neurons * pack->bundle_bytes, PAGE) + 2 * PAGE,
+        .cluster_neurons = plan->cluster_neurons,
+        .buffer_count = plan->stream_clusters,
+    };
+    size_t most_spans = (size_t)config->layers * (config->neurons / plan->cluster_neurons + 1);
+    return TAKE(&machine->budget, stream->spans, most_spans, fault) &&
+           TAKE(&machine->budget, stream->buffers, stream->buffer_count, fault) &&
+           TAKE(&machine->budget, stream->memory, stream->buffer_count * stream->buffer_bytes, fault);
+}
+
+static void read_ahead(Stream *stream, int64_t ticket) {
+    StreamBuffer *buffer = &stream->buffers[ticket % stream->buffer_count];
+    Span span = stream->spans[ticket % stream->span_count];
+    Tensor tensor = span.ffn->bundles;
+    buffer->bundles = read_prepare(&buffer->read, tensor.file, tensor.offset + span.first * stream->bundle_bytes,
+                                   (span.end - span.first) * stream->bundle_bytes,
+                                   stream->memory + ticket % stream->buffer_count * stream->buffer_bytes);
+    atomic_store(&buffer->ticket, ticket);
+    flash_submit(stream->machine->flash, &buffer->read);
+}
+
+void stream_start(Stream *stream, const Model *model, const Plan *plan, bool sparse) {
+    if (stream->running && stream->sparse == sparse) return;
+    stream_stop(stream);
+    const Config *config = &model->pack->config;
+    stream->running = true, stream->sparse = sparse;
+    stream->span_count = 0, stream->next_ticket = 0;
+    for (int layer = 0; layer < config->layers; layer++) {
+        const Ffn *ffn = &model->layers[layer].ffn;
+        int dense = sparse ? plan->hot[layer] : config->neurons;
+        for (int first = ffn->resident; first < dense; first += stream->cluster_neurons)
+            stream->spans[stream->span_count++] = (Span){ffn, first, min_int(first + stream->cluster_neurons, dense)};
+    }
+    for (int ticket = 0; stream->span_count && ticket < stream->buffer_count; ticket++) read_ahead(stream, ticket);
+}
+
+void stream_stop(Stream *stream) {
+    for (int i = 0; i < stream->buffer_count; i++) flash_wait(stream->machine->flash, &stream->buffers[i].read);
+    stream->running = false;
+}
+
+const uint8_t *stream_peek(const Stream *stream, int64_t ticket) {
+    const StreamBuffer *buffer = &stream->buffers[ticket % stream->buffer_count];
+    return atomic_load(&buffer->ticket) == ticket && read_finished(&buffer->read) ? buffer->bundles : NULL;
+}
+
+void stream_give_back(Stream *stream, int64_t ticket) {
+    const Read *read = &stream->buffers[ticket % stream->buffer_count].read;
+    Span span = stream->spans[ticket % stream->span_count];
+    timeline_record(&stream->machine->timeline, STAGE_DENSE_READ, span.ffn->layer, span.first, FLASH_LANE,
+                    read->submitted, read->finished);
+    read_ahead(stream, ticket + stream->buffer_count);
+}
