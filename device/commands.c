@@ -143,7 +143,7 @@ static bool forward(Server *server, const Request *request, Fields fields) {
         .tap = field_flag(fields, "taps") ? send_tap : NULL,
     };
     int scored = (int)field_integer(fields, "logits", 0, pass.count);
-    int victims = (int)field_integer(fields, "evictions", 0, INT32_MAX);
+    int victims = json_get(fields.object, "evictions") ? (int)field_integer(fields, "evictions", 0, INT32_MAX) : 0;
     size_t victims_at = pass.count * sizeof(Row), masks_at = victims_at + victims * sizeof(int32_t);
     size_t mask_bytes = field_flag(fields, "masks") * (size_t)config->layers * pass.count * ((config->neurons + 7) / 8);
     if (request->bytes != masks_at + mask_bytes)
