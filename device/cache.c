@@ -114,6 +114,12 @@ void cache_drop(Cache *cache, int32_t key) {
     cache->records[key].cached = false;
 }
 
+void cache_give_evictions(Cache *cache, const int32_t *keys, int count, int expired) {
+    cache->given = keys, cache->given_left = count, cache->given_wrong = false;
+    for (; expired-- && cache->policy == POLICY_GIVEN && cache->used; cache->evictions++)
+        cache_drop(cache, choose_victim(cache));
+}
+
 bool cache_resize(Cache *cache, Budget *budget, int capacity, Fault *fault) {
     for (; cache->used > capacity; cache->evictions++) cache_drop(cache, lowest_unpinned(cache));
     if (!budget_resize(budget, cache->slots, capacity * cache->slot_bytes, fault)) return false;

@@ -42,6 +42,8 @@ bool cache_access(Cache *cache, int32_t key);
 void cache_unpin(Cache *cache);
 // Before the first access: give `key` a free slot, as if it had been used once, at `age` (1 to `keys`) ticks ago.
 void cache_warm(Cache *cache, int32_t key, int age);
+// POLICY_GIVEN: drop the first `expired` of `keys` now, and evict the rest as the next pass misses.
+void cache_give_evictions(Cache *cache, const int32_t *keys, int count, int expired);
 // These two need every key to be unpinned, and may move the others' slots.
 void cache_drop(Cache *cache, int32_t key);
 bool cache_resize(Cache *cache, Budget *budget, int capacity, Fault *fault);

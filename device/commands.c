@@ -1,4 +1,5 @@
 #include "commands.h"
+#include "probe.h"
 #include <string.h>
 
 enum { MAX_STOPS = 64 };
@@ -16,6 +17,7 @@ static void reply_counters(const char *event, const Server *server) {
     reply_begin(event);
     reply_number("time_s", (double)platform_now() / 1e9);
     if (server->loaded) {
+        reply_number("busy_s", (double)server->forward_ns / 1e9);
         reply_number("flash_bytes", (double)flash_bytes(server->machine.flash));
         reply_number("flash_reads", (double)flash_reads(server->machine.flash));
         reply_number("resident", (double)(pipeline->dense_resident + pipeline->residency.resident_uses));
@@ -131,7 +133,7 @@ static void send_tap(const char *name, int layer, const void *data, size_t bytes
     reply_end(data, bytes);
 }
 
-// The payload is the rows, then any evictions, then any masks.
+// The payload is the rows, then any evictions (the expired keys first), then any masks.
 static bool forward(Server *server, const Request *request, Fields fields) {
     Engine *engine = &server->engine;
     const Config *config = engine->config;
@@ -144,6 +146,7 @@ static bool forward(Server *server, const Request *request, Fields fields) {
     };
     int scored = (int)field_integer(fields, "logits", 0, pass.count);
     int victims = json_get(fields.object, "evictions") ? (int)field_integer(fields, "evictions", 0, INT32_MAX) : 0;
+    int expired = victims ? (int)field_integer(fields, "expired", 0, victims) : 0;
     size_t victims_at = pass.count * sizeof(Row), masks_at = victims_at + victims * sizeof(int32_t);
     size_t mask_bytes = field_flag(fields, "masks") * (size_t)config->layers * pass.count * ((config->neurons + 7) / 8);
     if (request->bytes != masks_at + mask_bytes)
@@ -152,8 +155,8 @@ static bool forward(Server *server, const Request *request, Fields fields) {
     if (!no_fault(fields.fault)) return false;
 
     if (mask_bytes) pass.masks = request->payload + masks_at;
-    cache->given = (const int32_t *)(request->payload + victims_at), cache->given_left = victims,
-    cache->given_wrong = false;
+    int64_t start = platform_now();
+    cache_give_evictions(cache, (const int32_t *)(request->payload + victims_at), victims, expired);
     bool ran = engine_forward(engine, &pass, fields.fault), matched = !cache->given_wrong && !cache->given_left;
     cache->given_left = 0;
     if (!matched)
@@ -165,7 +168,24 @@ static bool forward(Server *server, const Request *request, Fields fields) {
         send_tap("logits", config->layers, engine_logits(engine, first, count, pass.tap),
                  count * sizeof(float) * config->vocab);
     }
+    server->forward_ns += platform_now() - start;
     return ran;
+}
+
+// Memory if the depth is 0, and flash otherwise. The buffers come out of what the plan leaves of the budget.
+static bool probe(Server *server, Fields fields) {
+    const TensorFile *ffn = &server->pack.ffn;
+    size_t block = (size_t)field_integer(fields, "block", 1, 1 << 30);
+    int depth = (int)field_integer(fields, "depth", 0, FLASH_DEPTH / 2);
+    if (!no_fault(fields.fault)) return false;
+    stream_stop(&server->engine.pipeline.stream);
+    double rate = depth ? probe_flash(&server->machine, &ffn->file, ffn->size, block, depth, fields.fault)
+                        : probe_memory(&server->machine, block, fields.fault);
+    if (!no_fault(fields.fault)) return false;
+    reply_begin("probed");
+    reply_number("bytes_a_second", rate);
+    reply_end(NULL, 0);
+    return true;
 }
 
 // Send the events since the last call, in no particular order.
@@ -180,15 +200,16 @@ static bool send_timeline(Timeline *timeline) {
 }
 
 static bool dispatch(Server *server, const Request *request, Fields fields) {
-    enum { CANCEL, LOAD, RESIZE, GENERATE, FORWARD, TIMELINE };
+    enum { CANCEL, LOAD, RESIZE, GENERATE, FORWARD, PROBE, TIMELINE };
     int op = field_choice(fields, "op",
-                          (const char *[]){"cancel", "load", "resize", "generate", "forward", "timeline", NULL});
+                          (const char *[]){"cancel", "load", "resize", "generate", "forward", "probe", "timeline", NULL});
     if (op == CANCEL) return no_fault(fields.fault); // it did its work by arriving: see `request_waiting`
     if (op == LOAD) return load(server, fields);
     if (!server->loaded) return fail(fields.fault, FAULT_DEVICE, "The runtime has no model loaded. Launch it again.");
     if (op == RESIZE) return resize(server, fields);
     if (op == GENERATE) return generate(server, request, fields);
     if (op == FORWARD) return forward(server, request, fields);
+    if (op == PROBE) return probe(server, fields);
     return send_timeline(&server->machine.timeline);
 }
 

@@ -11,6 +11,7 @@ typedef struct {
     Machine machine;
     Engine engine;
     Choice *choices;
+    int64_t forward_ns; // spent in `forward` requests
 } Server;
 
 // Carry out `request`. Sends "done" on success; on failure the caller reports the fault.

@@ -65,6 +65,10 @@ class LoadedModel:
             -1, self.pack.config.vocab
         )
 
+    def counters(self) -> Message:
+        "The runtime's running totals: bytes read, hits, misses and so on."
+        return self.connection.call("cancel")[-1]  # every request ends with them, and this one does nothing else
+
     def resize(self, plan: Plan) -> None:
         "Take the budget and the regions' sizes from `plan`, keeping the conversation and what still fits of the cache."
         resized = replace(

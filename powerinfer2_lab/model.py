@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Layer', 'UNROUNDED', 'Chooser', 'activate', 'Rounding', 'load_layer', 'project', 'neuron_activations', 'ffn',
            'rms_norm', 'rope', 'KVCache', 'empty_cache', 'split_heads', 'attend', 'attention', 'load_head', 'logits_of',
-           'Decoder', 'attend_sequences', 'run_layers']
+           'Decoder', 'attend_sequences', 'shard', 'run_layers']
 
 # %% ../nbs/02_model.ipynb #59a58d3a
 from collections.abc import Callable, Mapping
@@ -182,11 +182,19 @@ def attend_sequences(config: ModelConfig, layer: Layer, residual: Array, roundin
     return added
 
 
+def shard(sequences: ArrayLike) -> Array:
+    "`sequences` divided, along their first axis, over as many of `jax.devices()` as divide them evenly."
+    count = max(n for n in range(1, jax.device_count() + 1) if np.shape(sequences)[0] % n == 0)
+    mesh = jax.sharding.Mesh(jax.devices()[:count], "sequences")
+    sharded: Array = jax.device_put(sequences, jax.NamedSharding(mesh, jax.P("sequences")))
+    return sharded
+
+
 def run_layers(
     weights: Weights, tokens: ArrayLike, rounding: Rounding = UNROUNDED, choose: Chooser | None = None
 ) -> Array:
     "The last residual of `tokens`, of shape `(sequences, length)`. `choose(index, layer, x)` may mask each FFN."
-    config, residual = weights.config, jnp.asarray(weights.tensor("embedding")[np.asarray(tokens)])
+    config, residual = weights.config, shard(weights.tensor("embedding")[np.asarray(tokens)])
     with progress("Running the reference", config.layers, "layer") as bar:
         for index in range(config.layers):
             layer = load_layer(weights, index)

@@ -115,9 +115,9 @@ def train(
 
     state = optimizer.init(parameters)
     for number in range(steps):
-        windows = rng.integers(len(stream) - batch[1], size=(batch[0], 1)) + np.arange(batch[1] + 1)
+        places = rng.integers(len(stream) - batch[1], size=(batch[0], 1)) + np.arange(batch[1] + 1)
         ramp = min(1.0, 2 * number / steps)
-        parameters, state, (surprise, firing) = step(parameters, state, stream[windows], charge * ramp)
+        parameters, state, (surprise, firing) = step(parameters, state, stream[places], charge * ramp)
         yield parameters, float(surprise), float(firing)
 
 # %% ../nbs/04_tiny.ipynb #7d9e5478

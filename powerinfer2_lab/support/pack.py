@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PACK_VERSION', 'MANIFEST', 'FIXED', 'FFN', 'PREDICTORS', 'PROFILE', 'NewerPackError', 'ffn_tensor', 'is_pack', 'Pack',
-           'check_destination', 'writing_pack', 'usable_pack', 'copy_pack']
+           'check_destination', 'amend_pack', 'writing_pack', 'usable_pack', 'copy_pack']
 
 # %% ../../nbs/support/pack.ipynb #9b3eee36
 import hashlib
@@ -131,6 +131,11 @@ class Pack(ShownAsTable):
         "For each of a layer's bundles, the number that its neuron has in the checkpoint."
         return self.files[FFN][ffn_tensor(layer, "order")]
 
+    def predictor_tensors(self, layer: int) -> dict[str, NDArray[Any]]:
+        "A layer's predictor, as calibration stored it."
+        file, prefix = self.files[PREDICTORS], ffn_tensor(layer, "")
+        return {name.removeprefix(prefix): file[name] for name in file.specs if name.startswith(prefix)}
+
     def table(self) -> Table:
         rows = [(name, format_size(entry["bytes"])) for name, entry in self.manifest["files"].items()]
         return Table(["File", "Size"], rows, f"Pack of {self.label}" + (", calibrated" if self.predictor else ""))
@@ -154,6 +159,19 @@ def check_destination(folder: Path, nbytes: int) -> None:
         )
 
 
+def _seal(folder: Path, manifest: dict[str, Any]) -> None:
+    sealed = manifest | {"id": _identity(manifest)}
+    write_file(folder / MANIFEST, json.dumps(sealed, indent=1, allow_nan=False))
+    drop_from_page_cache(folder / MANIFEST)
+    write_file(folder / ".checked", _stamp(folder, sealed))
+
+
+def amend_pack(pack: Pack, **changes: object) -> Pack:
+    "Change keys of the manifest, which gives the pack a new id."
+    _seal(pack.path, pack.manifest | changes)
+    return Pack(pack.path)
+
+
 @contextmanager
 def writing_pack(folder: Path, manifest: dict[str, Any], nbytes: int) -> Iterator[Path]:
     "A draft to fill with about `nbytes`. Leaving the block seals it with `manifest` and renames it to `folder`."
@@ -162,11 +180,7 @@ def writing_pack(folder: Path, manifest: dict[str, Any], nbytes: int) -> Iterato
         with building(folder) as draft:
             yield draft
             files = {p.name: {"bytes": p.stat().st_size, "crc32": _checksum(p)} for p in sorted(draft.iterdir())}
-            sealed = {**manifest, "format": "powerinfer2_lab.pack", "version": PACK_VERSION, "files": files}
-            sealed["id"] = _identity(sealed)
-            (draft / MANIFEST).write_text(json.dumps(sealed, indent=1, allow_nan=False))
-            drop_from_page_cache(draft / MANIFEST)
-            (draft / ".checked").write_text(_stamp(draft, sealed))
+            _seal(draft, {**manifest, "format": "powerinfer2_lab.pack", "version": PACK_VERSION, "files": files})
     except OSError as cause:
         raise PackError(
             f"Cannot write the pack to {folder}: {cause.strerror}. "

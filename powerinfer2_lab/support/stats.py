@@ -68,10 +68,14 @@ class Run(ShownAsTable):
         return Table([], [("Text", self.text), *stats.rows], stats.title)
 
 # %% ../../nbs/support/stats.ipynb #4b705b5a
-def caveats(pack: Pack, plan: Plan) -> list[str]:
+def caveats(pack: Pack, plan: Plan | None = None) -> list[str]:
     "What must be said beside any result of `pack` under `plan`."
     predictor, notes = pack.predictor or {}, []
-    as_calibrated = (list(plan.hot), list(plan.thresholds)) == (predictor.get("hot"), predictor.get("thresholds"))
+    sparse = plan is not None and plan.mode == "sparse"
+    as_calibrated = plan and (list(plan.hot), list(plan.thresholds)) == (
+        predictor.get("hot"),
+        predictor.get("thresholds"),
+    )
     if pack.synthetic:
         notes.append(
             "Synthetic weights: their sparsity is built in, so they time the engine but rank no predictor or policy."
@@ -81,11 +85,11 @@ def caveats(pack: Pack, plan: Plan) -> list[str]:
             notes.append(
                 f"Measured while decoding: {figures}; an LRU of half hits {{lru_hit_rate:.1%}}.".format(**audit)
             )
-    elif plan.mode == "sparse" and as_calibrated:
+    elif sparse and as_calibrated:
         notes.append(
             f"Sparse mode costs KL {predictor['quality']['kl']:.3f} from exact mode, on held-out calibration text."
         )
-    elif plan.mode == "sparse":
+    elif sparse:
         notes.append("This plan's cost in quality has not been measured. Measure it with `pi2lab eval --plan`.")
     return notes
 
