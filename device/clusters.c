@@ -4,7 +4,7 @@
 
 bool scratch_create(Scratch *scratch, Budget *budget, const Config *config, const Plan *plan, Fault *fault) {
     return TAKE(budget, scratch->activations, (size_t)plan->batch * plan->cluster_neurons, fault) &&
-           TAKE(budget, scratch->carried, MAX_TOKEN_TILE * padded_width(config->hidden), fault) &&
+           TAKE(budget, scratch->sums, accumulate_scratch(plan->cluster_neurons, config->hidden), fault) &&
            TAKE(budget, scratch->totals, plan->batch * padded_width(config->hidden), fault) &&
            TAKE(budget, scratch->rows, plan->cluster_neurons, fault);
 }
@@ -72,8 +72,11 @@ void cluster_rest(Cluster *cluster, const ClusterInputs *inputs, Scratch *scratc
                         cluster->count);
         drop_silent(cluster, activations, tokens, stride);
     }
+    for (int token = 0; token < tokens; token++)
+        for (int i = 0; i < cluster->count; i++)
+            activations[token * stride + i] = keep_13_bits(activations[token * stride + i]);
     Rows down = rows_of(cluster, inputs->pack, 1 + config->gated, scratch);
-    inputs->kernels->accumulate(down, activations, stride, tokens, scratch->carried, scratch->totals);
+    inputs->kernels->accumulate(down, activations, stride, tokens, scratch->sums, scratch->totals);
 }
 
 void clusters_sum(const Pack *pack, const Ffn *ffn, Scratch *scratches, int threads, int token, float *out) {

@@ -22,7 +22,7 @@ typedef struct {
 
 typedef struct {
     float *activations;   // [token][neuron of the cluster]
-    float *carried;       // for the `accumulate` kernel
+    float *sums;          // for the `accumulate` kernel
     double *totals;       // [token][padded hidden]: this thread's share of the FFN's output
     const uint8_t **rows; // [neuron of the cluster]
 } Scratch;

@@ -201,8 +201,8 @@ static bool send_timeline(Timeline *timeline) {
 
 static bool dispatch(Server *server, const Request *request, Fields fields) {
     enum { CANCEL, LOAD, RESIZE, GENERATE, FORWARD, PROBE, TIMELINE };
-    int op = field_choice(fields, "op",
-                          (const char *[]){"cancel", "load", "resize", "generate", "forward", "probe", "timeline", NULL});
+    int op = field_choice(
+        fields, "op", (const char *[]){"cancel", "load", "resize", "generate", "forward", "probe", "timeline", NULL});
     if (op == CANCEL) return no_fault(fields.fault); // it did its work by arriving: see `request_waiting`
     if (op == LOAD) return load(server, fields);
     if (!server->loaded) return fail(fields.fault, FAULT_DEVICE, "The runtime has no model loaded. Launch it again.");

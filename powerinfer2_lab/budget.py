@@ -57,7 +57,10 @@ def buffer_bytes(pack: Pack, plan: Plan) -> int:
     total += pages(8 * plan.threads * (plan.context + 16), 512 * config.layers, MiB)  # scores, layers, timeline
     total += pages(4 * neurons, 8 * neurons, 4 * batch * neurons, 2 * neurons + 512, 32 * plan.threads)  # clusters
     total += plan.threads * pages(
-        4 * batch * plan.cluster_neurons, 12 * padded, 8 * batch * padded, 8 * plan.cluster_neurons
+        4 * batch * plan.cluster_neurons,
+        4 * padded + 256 * plan.cluster_neurons,
+        8 * batch * padded,
+        8 * plan.cluster_neurons,
     )
     ring = plan.stream_clusters * (plan.cluster_neurons * pack.bundle_bytes + 12 * KiB)
     total += pages(ring, 128 * plan.stream_clusters, 16 * config.layers * (neurons // plan.cluster_neurons + 1))

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from .budget import make_plan
 from .clusters import SortedWeights, hot_count, hottest_first
 from .device import launch
-from .flash import PackWeights, prepare
+from .flash import PackWeights
 from .model import Layer, attend_sequences, ffn, load_layer, rms_norm, shard
 from powerinfer2_lab.predictors import (
     NETWORK_QUANT,

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .quant import keep_13_bits
 from .support.config import ModelConfig, Weights
 from .support.plan import STRIP
 from .support.tensors import Floats
@@ -84,9 +85,6 @@ def cluster_rest(
     config: ModelConfig, x: Floats, gates: Floats, rows: Mapping[str, Floats], bias: Floats | float = 0
 ) -> Floats:
     "What the cluster adds to the residual, given its `gates` and its `up` and `down` rows."
-    if not config.gated:
-        return gates @ rows["down"]
-    ups = x @ rows["up"].T + bias
-    return np.asarray(
-        (gates * (np.maximum(ups, 0) if config.activation == "drelu" else ups)) @ rows["down"], np.float32
-    )
+    ups = x @ rows["up"].T + bias if config.gated else np.ones_like(gates)
+    activations = gates * (np.maximum(ups, 0) if config.activation == "drelu" else ups)
+    return np.asarray(keep_13_bits(activations.astype(np.float32)) @ rows["down"], np.float32)

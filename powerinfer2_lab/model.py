@@ -35,10 +35,11 @@ Layer = Mapping[str, Array]
 
 @dataclass(frozen=True)
 class Rounding:
-    "What an engine does to a matrix's `inputs`, and to the keys and values in its `cache`."
+    "What an engine does to a matrix's `inputs`, to the keys and values in its `cache`, and to neurons' `activations`."
 
     inputs: Callable[[Array], Array] = jnp.asarray
     cache: Callable[[Array], Array] = jnp.asarray
+    activations: Callable[[Array], Array] = jnp.asarray
 
 
 UNROUNDED = Rounding()
@@ -70,7 +71,7 @@ def ffn(
     config: ModelConfig, layer: Layer, x: Array, mask: ArrayLike | None = None, rounding: Rounding = UNROUNDED
 ) -> Array:
     "The sum of the down rows of the neurons in `mask`, each times its activation."
-    activations = neuron_activations(config, layer, x, rounding)
+    activations = rounding.activations(neuron_activations(config, layer, x, rounding))
     if mask is not None:
         activations = jnp.where(mask, activations, 0)
     return jnp.einsum("...n,nh->...h", activations, layer["down"], precision="highest") + layer.get("down_bias", 0)

@@ -4,12 +4,12 @@
 
 # %% auto #0
 __all__ = ['BLOCK', 'FORMATS', 'LANES', 'Format', 'row_bytes', 'quantize', 'dequantize', 'to_half', 'encode_rows', 'decode_rows',
-           'round_to_int8', 'round_to_half', 'runtime_rounding', 'Quality', 'token_scores', 'summarise', 'format_of',
-           'QuantizedWeights']
+           'round_to_int8', 'round_to_half', 'keep_13_bits', 'runtime_rounding', 'Quality', 'token_scores', 'summarise',
+           'format_of', 'QuantizedWeights']
 
 # %% ../nbs/03_quant.ipynb #7ec84501
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -111,9 +111,15 @@ def round_to_half(x: Array) -> Array:
     return x.astype(jnp.float16).astype(jnp.float32)
 
 
+def keep_13_bits(x: Floats | Array) -> Any:
+    "`x` rounded to 13 significant bits. It works in NumPy and in JAX."
+    bits = x.view(np.int32)
+    return ((bits + 0x3FF + (bits >> 11 & 1)) & ~0x7FF).view(np.float32)
+
+
 def runtime_rounding(quant: str) -> Rounding:
     "How the runtime rounds when its weights are in the format `quant`."
-    return Rounding(cache=round_to_half) if quant == "f16" else Rounding(round_to_int8, round_to_half)
+    return Rounding(jnp.asarray if quant == "f16" else round_to_int8, round_to_half, keep_13_bits)
 
 # %% ../nbs/03_quant.ipynb #3045f1a7
 class Quality(NamedTuple):

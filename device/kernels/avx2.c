@@ -4,7 +4,7 @@
 #include <immintrin.h>
 
 #define TARGET __attribute__((target("avx2,fma,f16c")))
-enum { LANES = 8, DOT_TOKENS = 4, ACCUMULATORS = 12 };
+enum { LANES = 8, DOT_TOKENS = 4, PANEL_VECTORS = 2 };
 #include "vectors.h"
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -48,7 +48,17 @@ INLINE Floats finish_sums(Format format, Ints sums) {
 }
 
 INLINE float pending_zero(Format format) { return format == Q8 ? 0 : zero_code(format); }
-INLINE Floats level(Format format, Words words, int field) { return level_by_shifts(format, words, field); }
+
+// Flipping a code's top bit makes it signed. A shuffle then moves it to the top of its lane and clears the rest.
+INLINE Floats level(Format format, Words words, int field) {
+    int byte = field * (int)format / 8;
+    Words codes = format == Q4 ? ((words ^ 0x88888888) << (field % 2 ? 0 : 4)) & 0xf0f0f0f0 : words ^ 0x80808080;
+    Words from = (Words){0, 4, 8, 12, 0, 4, 8, 12} + (uint32_t)byte;
+    if (byte == 3) return __builtin_convertvector((Ints)(codes & 0xff000000), Floats); // needs no shuffle unit
+    return _mm256_cvtepi32_ps(_mm256_shuffle_epi8((__m256i)codes, (__m256i)(from << 24 | 0x808080)));
+}
+
+INLINE float level_unit(Format format) { return format == Q4 ? 0x1p28f : 0x1p24f; }
 
 #include "simd.h"
 const Kernels avx2_kernels = KERNEL_TABLE("avx2");

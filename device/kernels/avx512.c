@@ -4,7 +4,7 @@
 #include <immintrin.h>
 
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512vl,avx512dq,avx512vnni,fma,f16c")))
-enum { LANES = 16, DOT_TOKENS = 6, ACCUMULATORS = 24 };
+enum { LANES = 16, DOT_TOKENS = 6, PANEL_VECTORS = 4 };
 #include "vectors.h"
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -37,10 +37,15 @@ INLINE Floats finish_sums(Format format, Ints sums) {
 INLINE float pending_zero(Format format) { return zero_code(format); }
 
 INLINE Floats level(Format format, Words words, int field) {
-    if (format != Q4) return level_by_shifts(format, words, field);
+    if (format == Q8) return __builtin_convertvector((Ints)((words ^ 0x80808080) << (24 - 8 * field)) >> 24, Floats);
     // The permutation looks only at a lane's low four bits, so it masks, subtracts and converts in one step.
     Floats levels = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
     return _mm512_permutexvar_ps((__m512i)(words >> (4 * field)), levels);
+}
+
+INLINE float level_unit(Format format) {
+    (void)format;
+    return 1;
 }
 
 #include "simd.h"

@@ -11,8 +11,7 @@ enum {
     BLOCK = 32,        // weights that share a scale
     GROUP_BLOCKS = 16, // blocks that lie side by side, one to a 32-bit lane
     GROUP = BLOCK * GROUP_BLOCKS,
-    KEY_TILE = 16,     // cached keys that lie side by side
-    MAX_TOKEN_TILE = 3 // tokens for which `accumulate` needs scratch space
+    KEY_TILE = 16 // cached keys that lie side by side
 };
 
 // The value is the number of bits in a code.
@@ -47,6 +46,7 @@ typedef struct {
     void (*dot)(Rows rows, const Inputs *inputs, float *out, size_t stride);
     // Add the sum over rows of weights[token * stride + row] * row to totals[token], which is in `total_index` order.
     // The sum is taken in float, in row order, and then put on a fixed grid: see `on_grid`.
+    // Weights must have come through `keep_13_bits`. `scratch` has room for `accumulate_scratch` floats.
     void (*accumulate)(Rows rows, const float *weights, size_t stride, int tokens, float *scratch, double *totals);
     // Score `query` against `tiles` tiles of keys, each [head_dim][KEY_TILE] halves.
     void (*score_keys)(const float *query, const uint16_t *keys, int tiles, int head_dim, float *scores);
@@ -76,6 +76,18 @@ static inline float zero_code(Format format) { return format == Q2 ? 1.5f : (flo
 // Where `accumulate` keeps dimension `i` of a token's totals: like the weights, one block to a lane.
 static inline int total_index(Format format, int i) {
     return format == F16 ? i : i / GROUP * GROUP + i % BLOCK * GROUP_BLOCKS + i % GROUP / BLOCK;
+}
+
+static inline size_t accumulate_scratch(int rows, int width) { return padded_width(width) + 64 * (size_t)rows; }
+
+// `x` rounded to 13 significant bits, ties to even. Its product with a 16-bit float is then exact in a float.
+static inline float keep_13_bits(float x) {
+    union {
+        float value;
+        uint32_t bits;
+    } number = {x};
+    number.bits = (number.bits + 0x3ff + (number.bits >> 11 & 1)) & ~0x7ffu;
+    return number.value;
 }
 
 // Adding and removing this rounds a double to a multiple of 2^-30. Such numbers add without any rounding while their

@@ -1,7 +1,7 @@
 // 64-bit ARM: four lanes, thirty-two registers. The file that includes this one supplies `dot_signed_fours`.
 #include <arm_neon.h>
 
-enum { LANES = 4, DOT_TOKENS = 4, ACCUMULATORS = 24 };
+enum { LANES = 4, DOT_TOKENS = 4, PANEL_VECTORS = 4 };
 #include "vectors.h"
 
 INLINE int32x4_t dot_signed_fours(int32x4_t sums, int8x16_t a, int8x16_t b);
@@ -46,6 +46,14 @@ INLINE Floats finish_sums(Format format, Ints sums) {
 }
 
 INLINE float pending_zero(Format format) { return format == Q8 ? 0 : zero_code(format); }
-INLINE Floats level(Format format, Words words, int field) { return level_by_shifts(format, words, field); }
+
+// Flipping a code's top bit makes it signed. A table lookup then moves it to the top of its lane and clears the rest.
+INLINE Floats level(Format format, Words words, int field) {
+    Words codes = format == Q4 ? ((words ^ 0x88888888) << (field % 2 ? 0 : 4)) & 0xf0f0f0f0 : words ^ 0x80808080;
+    Words from = (Words){0, 4, 8, 12} + (uint32_t)(field * (int)format / 8);
+    return vcvtq_f32_s32((int32x4_t)vqtbl1q_u8((uint8x16_t)codes, (uint8x16_t)(from << 24 | 0x808080)));
+}
+
+INLINE float level_unit(Format format) { return format == Q4 ? 0x1p28f : 0x1p24f; }
 
 #include "simd.h"

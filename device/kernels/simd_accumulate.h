@@ -1,119 +1,183 @@
 // `accumulate` for any vector width; see scalar.c for what it computes.
 //
 // Down rows are added up, not multiplied with an input, and every row has its own scales, so the sum cannot be taken
-// in integers. A lane's scale is folded into the row's weight, and each code then costs one multiply-add. Sums stay in
-// registers for a pass over several rows: few for one token, so that memory is read nearly in order, and all of them
-// for several tokens. Either way each sum meets the rows in the same order.
+// in integers. There are two ways to take it in float. One token is bound by memory: it folds each scale into the
+// row's weight, and reads a few rows at a time, nearly in order. Many tokens are bound by arithmetic: they decode a
+// narrow panel of all the rows once, and share it.
+//
+// The two agree to the last bit. Both meet the rows in the same order, and both of their first products are exact:
+// a scale has 11 significant bits, a weight 13 and a level 8.
 
-enum { PASS_ROWS = 8, MAX_FIELDS = 8 };
+enum { PASS_ROWS = 8, MAX_FIELDS = 8, PANEL_TOKENS = 6, FEW_TOKENS = 3 };
 
 typedef struct {
     Rows rows;
-    int first, end;       // the rows of this pass
-    const float *weights; // [T][stride]
+    const float *weights; // [token][stride]
     size_t stride;
-    float *carried; // [T][padded width]: the sums between passes
-    double *totals; // [T][padded width]
-} Pass;
+    int tokens;
+    float *scratch;
+    double *totals; // [token][padded width]
+    int first, end; // one token: the rows of this pass
+} Sum;
 
-INLINE Floats resume_sum(const Pass *pass, size_t at) {
-    return pass->first ? load_floats(pass->carried + at) : broadcast(0);
+// Some lanes of one vector of codes in every row, or for F16 some halves.
+typedef struct {
+    size_t codes_at, scales_at;
+    size_t total_at; // of its first field
+    int lanes;
+} Column;
+
+INLINE int field_count(Format format) { return format == F16 ? 2 : 32 / (int)format; }
+
+// Where a field's sums go, from the column's first. The layout puts four consecutive weights in a lane's four bytes.
+INLINE size_t field_offset(Format format, int field) {
+    if (format == F16) return field * LANES;
+    int fours = 8 / (int)format;
+    return (4 * (field % fours) + field / fours) * GROUP_BLOCKS;
 }
 
-INLINE void suspend_sum(const Pass *pass, size_t at, Floats sum) {
-    if (pass->end < pass->rows.count) {
-        store_floats(pass->carried + at, sum);
-        return;
-    }
-    typedef double Doubles __attribute__((vector_size(8 * LANES), aligned(8)));
-    *(Doubles *)(pass->totals + at) += (__builtin_convertvector(sum, Doubles) + GRID) - GRID;
+INLINE Floats load_field(Format format, const uint8_t *row, Column column, int field) {
+    if (format == F16) return load_halves(row + column.codes_at + 2 * LANES * field, LANES);
+    return level(format, load_words(row + column.codes_at, column.lanes), field);
 }
 
-// Sum F codes, from `field` on, of one word of `lanes` blocks.
-INLINE void accumulate_fields(const Pass *pass, Format format, int T, int F, int field, int group, int blocks, int word,
-                              int lane, int lanes) {
-    const int width = pass->rows.width, fours = 8 / (int)format;
-    const size_t codes_at = code_bytes(format, group * GROUP) + 4 * (word * blocks + lane);
-    const size_t scales_at = code_bytes(format, width) + 2 * (group * GROUP_BLOCKS + lane);
-    size_t at[MAX_FIELDS];
-    Floats sums[MAX_TOKEN_TILE][MAX_FIELDS];
-    UNROLL for (int f = 0; f < F; f++) {
-        int element = 4 * (word * fours + (field + f) % fours) + (field + f) / fours;
-        at[f] = (size_t)group * GROUP + element * GROUP_BLOCKS + lane;
-        UNROLL for (int t = 0; t < T; t++) sums[t][f] = resume_sum(pass, t * padded_width(width) + at[f]);
-    }
-    for (int row = pass->first; row < pass->end; row++) {
-        const uint8_t *start = pass->rows.start[row];
-        if (T == 1 && row + PASS_ROWS < pass->rows.count) {
-            __builtin_prefetch(pass->rows.start[row + PASS_ROWS] + codes_at);
-            __builtin_prefetch(pass->rows.start[row + PASS_ROWS] + scales_at);
+INLINE Floats load_scales(Format format, const uint8_t *row, Column column) {
+    return format == F16 ? broadcast(1) : load_halves(row + column.scales_at, column.lanes);
+}
+
+INLINE void add_to_total(Format format, double *restrict total, const float *restrict sums) {
+    const float unit = format == F16 ? 1 : 1 / level_unit(format);
+#pragma GCC unroll 1 // left whole, the loop becomes two vector operations
+    for (int lane = 0; lane < LANES; lane++) total[lane] += on_grid(sums[lane] * unit);
+}
+
+// One token, and the rows of one pass. The sums wait in the scratch space for the next.
+INLINE void sum_for_one(const Sum *sum, Format format, Column column) {
+    const int F = field_count(format);
+    float *carried = sum->scratch + column.total_at;
+    Floats sums[MAX_FIELDS];
+    UNROLL for (int f = 0; f < F; f++) sums[f] =
+        sum->first ? load_floats(carried + field_offset(format, f)) : broadcast(0);
+    for (int row = sum->first; row < sum->end; row++) {
+        const uint8_t *start = sum->rows.start[row];
+        if (row + PASS_ROWS < sum->rows.count) {
+            __builtin_prefetch(sum->rows.start[row + PASS_ROWS] + column.codes_at);
+            __builtin_prefetch(sum->rows.start[row + PASS_ROWS] + column.scales_at);
         }
-        Words words = load_words(start + codes_at, lanes);
-        Floats scales = load_halves(start + scales_at, lanes), weights[MAX_TOKEN_TILE];
-        UNROLL for (int t = 0; t < T; t++) weights[t] = scales * pass->weights[t * pass->stride + row];
-        UNROLL for (int f = 0; f < F; f++) {
-            Floats levels = level(format, words, field + f);
-            UNROLL for (int t = 0; t < T; t++) sums[t][f] = multiply_add(levels, weights[t], sums[t][f]);
-        }
+        Floats weight = load_scales(format, start, column) * sum->weights[row];
+        UNROLL for (int f = 0; f < F; f++) sums[f] =
+            multiply_add(load_field(format, start, column, f), weight, sums[f]);
     }
-    UNROLL for (int f = 0; f < F; f++) {
-        UNROLL for (int t = 0; t < T; t++) suspend_sum(pass, t * padded_width(width) + at[f], sums[t][f]);
-    }
+    UNROLL for (int f = 0; f < F; f++) store_floats(carried + field_offset(format, f), sums[f]);
+    for (int f = 0; sum->end == sum->rows.count && f < F; f++)
+        add_to_total(format, sum->totals + column.total_at + field_offset(format, f),
+                     carried + field_offset(format, f));
 }
 
-INLINE void accumulate_blocks(const Pass *pass, Format format, int T, int group, int blocks, int lane, int lanes) {
-    const int fields = 32 / (int)format, F = T * fields <= ACCUMULATORS ? fields : fields / 2;
-    for (int word = 0; word < (int)format; word++) {
-        accumulate_fields(pass, format, T, F, 0, group, blocks, word, lane, lanes);
-        if (F < fields) accumulate_fields(pass, format, T, F, F, group, blocks, word, lane, lanes);
-    }
-}
-
-INLINE void accumulate_halves(const Pass *pass, int T) {
-    const size_t padded = padded_width(pass->rows.width);
-    for (int i = 0; i < pass->rows.width; i += LANES) {
-        Floats sums[MAX_TOKEN_TILE];
-        UNROLL for (int t = 0; t < T; t++) sums[t] = resume_sum(pass, t * padded + i);
-        for (int row = pass->first; row < pass->end; row++) {
-            Floats halves = load_halves(pass->rows.start[row] + 2 * i, LANES);
-            UNROLL for (int t = 0; t < T; t++) {
-                sums[t] = multiply_add(halves, broadcast(pass->weights[t * pass->stride + row]), sums[t]);
+// out[T][V] = the weights of T tokens times a decoded panel, which is [rows][V] vectors. Returns T.
+INLINE int multiply_tile(int T, int V, const float *weights, size_t stride, const float *panel, int rows, float *out) {
+    Floats sums[PANEL_TOKENS][PANEL_VECTORS];
+    UNROLL for (int t = 0; t < T; t++) { UNROLL for (int v = 0; v < V; v++) sums[t][v] = broadcast(0); }
+    for (int row = 0; row < rows; row++) {
+        UNROLL for (int t = 0; t < T; t++) {
+            Floats weight = broadcast(weights[t * stride + row]);
+            UNROLL for (int v = 0; v < V; v++) {
+                sums[t][v] = multiply_add(load_floats(panel + (row * V + v) * LANES), weight, sums[t][v]);
             }
         }
-        UNROLL for (int t = 0; t < T; t++) suspend_sum(pass, t * padded + i, sums[t]);
     }
+    UNROLL for (int t = 0; t < T; t++) {
+        UNROLL for (int v = 0; v < V; v++) store_floats(out + (t * V + v) * LANES, sums[t][v]);
+    }
+    return T;
 }
 
-INLINE void accumulate_tokens(Pass pass, Format format, int T, int token) {
-    const int width = pass.rows.width, whole = width / GROUP, rest = width % GROUP / BLOCK;
-    const int step = T == 1 || format == F16 ? PASS_ROWS : pass.rows.count;
-    pass.weights += token * pass.stride;
-    pass.totals += token * padded_width(width);
-    for (pass.first = 0; pass.first < pass.rows.count; pass.first = pass.end) {
-        pass.end = pass.first + step < pass.rows.count ? pass.first + step : pass.rows.count;
-        if (format == F16) {
-            accumulate_halves(&pass, T);
-            continue;
+// As many tokens from `token` on as fit a tile; returns their number. A function of its own has every register.
+static __attribute__((noinline)) TARGET int multiply_panel(const Sum *sum, int V, int token, float *out) {
+    const float *weights = sum->weights + token * sum->stride;
+    const int left = sum->tokens - token, rows = sum->rows.count;
+    if (V < PANEL_VECTORS && left >= 3) return multiply_tile(3, 2, weights, sum->stride, sum->scratch, rows, out);
+    if (V < PANEL_VECTORS) return multiply_tile(1, 2, weights, sum->stride, sum->scratch, rows, out);
+    if (left >= PANEL_TOKENS)
+        return multiply_tile(PANEL_TOKENS, PANEL_VECTORS, weights, sum->stride, sum->scratch, rows, out);
+    if (left >= 4) return multiply_tile(4, PANEL_VECTORS, weights, sum->stride, sum->scratch, rows, out);
+    return multiply_tile(1, PANEL_VECTORS, weights, sum->stride, sum->scratch, rows, out);
+}
+
+INLINE void sum_for_many(const Sum *sum, Format format, Column column) {
+    const int F = field_count(format), V = F < PANEL_VECTORS ? F : PANEL_VECTORS;
+    UNROLL for (int field = 0; field < F; field += V) {
+        for (int row = 0; row < sum->rows.count; row++) {
+            const uint8_t *start = sum->rows.start[row];
+            Floats scales = load_scales(format, start, column);
+            __builtin_prefetch(start + column.codes_at + 64);
+            UNROLL for (int v = 0; v < V; v++) {
+                store_floats(sum->scratch + (row * V + v) * LANES,
+                             load_field(format, start, column, field + v) * scales);
+            }
         }
-        for (int group = 0; group < whole; group++)
-            for (int lane = 0; lane < GROUP_BLOCKS; lane += LANES)
-                accumulate_blocks(&pass, format, T, group, GROUP_BLOCKS, lane, LANES);
-        for (int lane = 0; lane < rest; lane += LANES)
-            accumulate_blocks(&pass, format, T, whole, rest, lane, rest - lane < LANES ? rest - lane : LANES);
+        for (int token = 0; token < sum->tokens;) {
+            _Alignas(Floats) float tile[PANEL_TOKENS * PANEL_VECTORS * LANES];
+            for (int t = 0, count = multiply_panel(sum, V, token, tile); t < count; t++, token++) {
+                double *totals = sum->totals + token * padded_width(sum->rows.width) + column.total_at;
+                UNROLL for (int v = 0; v < V; v++) {
+                    add_to_total(format, totals + field_offset(format, field + v), tile + (t * V + v) * LANES);
+                }
+            }
+        }
     }
 }
 
-INLINE void accumulate_as(Format format, Pass pass, int tokens) {
-    // Single tokens go first: their passes prefetch, and leave the rows in the CPU's cache for the others.
-    int token = 0;
-    for (; token < tokens % MAX_TOKEN_TILE; token++) accumulate_tokens(pass, format, 1, token);
-    for (; token < tokens; token += MAX_TOKEN_TILE) accumulate_tokens(pass, format, MAX_TOKEN_TILE, token);
+INLINE void sum_column(const Sum *sum, Format format, bool many, Column column) {
+    if (many)
+        sum_for_many(sum, format, column);
+    else
+        sum_for_one(sum, format, column);
+}
+
+// The columns of `lanes` blocks, from lane `lane` of group `group`, which has `blocks` blocks.
+INLINE void sum_blocks(const Sum *sum, Format format, bool many, int group, int blocks, int lane, int lanes) {
+    for (int word = 0; word < (int)format; word++) {
+        Column column = {
+            .codes_at = code_bytes(format, group * GROUP) + 4 * (word * blocks + lane),
+            .scales_at = code_bytes(format, sum->rows.width) + 2 * (group * GROUP_BLOCKS + lane),
+            .total_at = (size_t)group * GROUP + word * field_count(format) * GROUP_BLOCKS + lane,
+            .lanes = lanes,
+        };
+        sum_column(sum, format, many, column);
+    }
+}
+
+INLINE void sum_all_columns(const Sum *sum, Format format, bool many) {
+    const int width = sum->rows.width, whole = width / GROUP, rest = width % GROUP / BLOCK;
+    if (format == F16) {
+        for (size_t i = 0; i < (size_t)width; i += 2 * LANES)
+            sum_column(sum, format, many, (Column){2 * i, 2 * i, i, LANES});
+        return;
+    }
+    for (int group = 0; group < whole; group++)
+        for (int lane = 0; lane < GROUP_BLOCKS; lane += LANES)
+            sum_blocks(sum, format, many, group, GROUP_BLOCKS, lane, LANES);
+    for (int lane = 0; lane < rest; lane += LANES)
+        sum_blocks(sum, format, many, whole, rest, lane, rest - lane < LANES ? rest - lane : LANES);
+}
+
+INLINE void accumulate_as(Format format, Sum sum) {
+    if (sum.tokens > FEW_TOKENS) {
+        sum_all_columns(&sum, format, true);
+        return;
+    }
+    for (; sum.tokens--; sum.weights += sum.stride, sum.totals += padded_width(sum.rows.width))
+        for (sum.first = 0; sum.first < sum.rows.count; sum.first = sum.end) {
+            sum.end = sum.first + PASS_ROWS < sum.rows.count ? sum.first + PASS_ROWS : sum.rows.count;
+            sum_all_columns(&sum, format, false);
+        }
 }
 
 static TARGET void accumulate(Rows rows, const float *weights, size_t stride, int tokens, float *scratch,
                               double *totals) {
-    Pass pass = {.rows = rows, .weights = weights, .stride = stride, .carried = scratch, .totals = totals};
-    if (rows.format == Q4) accumulate_as(Q4, pass, tokens);
-    if (rows.format == Q8) accumulate_as(Q8, pass, tokens);
-    if (rows.format == F16) accumulate_as(F16, pass, tokens);
+    Sum sum = {rows, weights, stride, tokens, scratch, totals, 0, 0};
+    if (rows.format == Q4) accumulate_as(Q4, sum);
+    if (rows.format == Q8) accumulate_as(Q8, sum);
+    if (rows.format == F16) accumulate_as(F16, sum);
 }

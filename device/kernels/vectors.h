@@ -22,8 +22,9 @@ INLINE Ints dot_fours(Format format, Ints sums, Words codes, Words inputs);
 INLINE Floats finish_sums(Format format, Ints sums);
 // The zero that those sums still have to be corrected for.
 INLINE float pending_zero(Format format);
-// Code number `field` of each lane, less the format's zero.
+// Code number `field` of each lane, less the format's zero, times `level_unit`, which is a power of two.
 INLINE Floats level(Format format, Words words, int field);
+INLINE float level_unit(Format format);
 
 INLINE Floats load_floats(const float *from) {
     Floats x;
@@ -32,9 +33,3 @@ INLINE Floats load_floats(const float *from) {
 }
 
 INLINE void store_floats(float *to, Floats x) { memcpy(to, &x, sizeof x); }
-
-// `level` for any instruction set: flipping a code's top bit makes it signed, and two shifts extend the sign.
-INLINE Floats level_by_shifts(Format format, Words words, int field) {
-    Words flipped = words ^ (format == Q4 ? 0x88888888 : 0x80808080);
-    return __builtin_convertvector((Ints)(flipped << (32 - format * (field + 1))) >> (32 - format), Floats);
-}

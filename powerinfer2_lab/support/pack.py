@@ -138,7 +138,10 @@ class Pack(ShownAsTable):
 
     def table(self) -> Table:
         rows = [(name, format_size(entry["bytes"])) for name, entry in self.manifest["files"].items()]
-        return Table(["File", "Size"], rows, f"Pack of {self.label}" + (", calibrated" if self.predictor else ""))
+        if self.predictor and (quality := self.predictor.get("quality")):
+            figures = "recall {recall:.1%}, precision {precision:.1%}, {computed:.1%} of neurons computed, KL {kl:.4f}"
+            rows.append((f"{self.predictor['kind']} predictor", f"on held-out text, {figures.format(**quality)}"))
+        return Table([], rows, f"Pack of {self.label}" + (", calibrated" if self.predictor else ""))
 
 # %% ../../nbs/support/pack.ipynb #6edb1be2
 def check_destination(folder: Path, nbytes: int) -> None:
