@@ -1,9 +1,6 @@
 cmake_minimum_required(VERSION 3.20)
 project(pi2_runtime LANGUAGES NONE)
 
-option(PI2_STRICT "Treat warnings as errors" OFF)
-set(PI2_SANITIZE "" CACHE STRING "Sanitizers to build with, such as thread or address,undefined")
-
 if(SKBUILD)
   install(DIRECTORY ../data DESTINATION powerinfer2_lab)
   install(FILES ../settings.ini DESTINATION powerinfer2_lab)
@@ -28,11 +25,4 @@ target_link_libraries(pi2-runtime PRIVATE Threads::Threads m)
 # from fusing operations in one tile shape and not in another, which would break bit-identical results.
 file(STRINGS compile_flags.txt flags)
 target_compile_options(pi2-runtime PRIVATE ${flags})
-if(PI2_STRICT)
-  target_compile_options(pi2-runtime PRIVATE -Werror)
-endif()
-if(PI2_SANITIZE)
-  target_compile_options(pi2-runtime PRIVATE -O1 -g -fsanitize=${PI2_SANITIZE} -fno-sanitize-recover=all)
-  target_link_options(pi2-runtime PRIVATE -fsanitize=${PI2_SANITIZE})
-endif()
 install(TARGETS pi2-runtime DESTINATION powerinfer2_lab/bin)

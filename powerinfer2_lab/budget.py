@@ -14,7 +14,7 @@ from typing import Any
 
 from .support.errors import PlanError
 from .support.host import core_count, free_memory
-from .support.pack import FIXED, PREDICTORS, Pack, ffn_tensor
+from .support.pack import FIXED, PREDICTORS, Pack, expect_pack, ffn_tensor
 from .support.plan import STRIP, Plan
 from .support.settings import load_settings
 from .support.sizes import KiB, MiB, format_size, parse_size
@@ -118,6 +118,7 @@ def starting_plan(pack: Pack, chosen: dict[str, Any]) -> Plan:
     "A plan with nothing resident, and defaults for whatever `chosen` leaves open."
     if unknown := sorted(set(chosen) - {field.name for field in fields(Plan)[2:]}):
         raise PlanError(f"{unknown[0]!r} is not a setting of a plan. See the manual's Formats page for the list.")
+    expect_pack(pack)
     settings, config = load_settings(), pack.config
     defaults: dict[str, Any] = {
         "resident": (0,) * config.layers,
@@ -142,10 +143,12 @@ def starting_plan(pack: Pack, chosen: dict[str, Any]) -> Plan:
 def fit(pack: Pack, plan: Plan, budget: int, chosen: dict[str, Any]) -> Plan:
     "`plan` with as many neurons in memory as `budget` allows."
     everything = pack.config.layers * pack.config.neurons
-    whole = holding(pack, replace(plan, **{"stream_clusters": 1} | chosen), everything, chosen)
+    whole = holding(pack, replace(plan, stream_clusters=chosen.get("stream_clusters", 1)), everything, chosen)
     if needed_bytes(pack, whole) <= budget and sum(whole.resident) == everything:
         return replace(whole, memory_bytes=budget)
-    lean = replace(plan, **{"batch": min(8, plan.batch), "stream_clusters": 2} | chosen)
+    lean = replace(
+        plan, batch=chosen.get("batch", min(8, plan.batch)), stream_clusters=chosen.get("stream_clusters", 2)
+    )
     base = plan if needed_bytes(pack, holding(pack, plan, 0, chosen)) <= budget else lean
     if count := bisect_right(
         range(everything), budget, key=lambda n: needed_bytes(pack, holding(pack, base, n, chosen))

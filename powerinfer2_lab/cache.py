@@ -23,7 +23,7 @@ class CachePolicy(Protocol):
     "Chooses what a full cache evicts. It may also have `expired(step)`, which returns keys to drop before that token."
 
     def touch(self, key: int, step: int) -> None:
-        "`key` is in the cache, and token number `step` has just used it. While the cache is being warmed, `step` is -1."
+        "`key` is in the cache, and token number `step` has just used it. During warming, `step` is -1."
 
     def evict(self, pinned: Container[int]) -> int:
         "Choose a cached key that is not in `pinned`, and forget it."
@@ -193,7 +193,7 @@ class SegmentedCache:
             cold.evict(replaced=False)
 
     def simulate(self, masks: Masks) -> float:
-        "Decode `masks[token, layer, neuron]` without any weights. Returns the share of cold neurons found in memory so far."
+        "Decode `masks[token, layer, neuron]` without weights. Returns the share of cold neurons found so far."
         for token in masks:
             self.cold.next_token()
             for layer, mask in enumerate(token):

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['LENGTH', 'Tokens', 'generated_text', 'given_text', 'pass_through', 'Targets', 'fit_layer', 'threshold_for',
-           'fit_layers', 'predictor_of', 'describe_predictor', 'write_sorted', 'calibrated_folder', 'calibrate']
+           'fit_layers', 'predictor_of', 'describe_predictor', 'write_sorted', 'calibrated_folder', 'write_calibrated',
+           'calibrate']
 
 # %% ../nbs/16_calibration.ipynb #9fe48d05
 import hashlib
@@ -33,7 +34,8 @@ from powerinfer2_lab.predictors import (
     low_bit_copy,
     score,
 )
-from .sparsity import Profile, firing_mask, tally
+from .quant import decode_rows, format_of
+from .sparsity import BATCH_SIZES, Profile, firing_mask, tally
 from .support.config import ModelConfig
 from .support.display import notify, progress
 from .support.errors import InputError
@@ -45,8 +47,9 @@ from powerinfer2_lab.support.pack import (
     PROFILE,
     Pack,
     check_destination,
+    expect_pack,
     ffn_tensor,
-    usable_pack,
+    find_or_make,
     writing_pack,
 )
 from .support.plan import STRIP
@@ -77,43 +80,35 @@ def generated_text(pack: Pack, sequences: int) -> Tokens:
     return np.array(rows, np.int32)
 
 
-def given_text(pack: Pack, text: str, sequences: int | None) -> Tokens:
+def given_text(pack: Pack, text: str, sequences: int) -> Tokens:
     "`text` cut into rows; at most `sequences` of them, taken evenly from all of it."
-    length, step = (
-        min(LENGTH, pack.config.max_context),
-        2**16,
-    )  # in pieces, since a tokenizer needs far more memory than its text
-    pieces = [
-        np.array(pack.tokenizer.encode(text[at : at + step], add_special=not at), np.int32)
-        for at in range(0, len(text) + 1, step)
-    ]
-    tokens = np.concatenate(pieces)
+    length, piece = min(LENGTH, pack.config.max_context), 2**13
+    # A tokenizer needs far more memory than its text, so take only pieces, and no more of them than can be used.
+    starts = range(0, len(text) + 1, max(piece, len(text) // sequences))
+    tokens = np.array([t for at in starts for t in pack.tokenizer.encode(text[at : at + piece], not at)], np.int32)
     if (count := len(tokens) // length) < 4:
         raise InputError(
             f"The text has {len(tokens)} tokens, too few to calibrate on. Give at least {4 * length}, or none."
         )
-    return tokens[: count * length].reshape(count, length)[
-        np.linspace(0, count - 1, min(count, sequences or count)).astype(int)
-    ]
+    chosen = np.linspace(0, count - 1, min(count, sequences)).astype(int)
+    return np.take(tokens[: count * length].reshape(count, length), chosen, axis=0)
 
 # %% ../nbs/16_calibration.ipynb #893dd9c8
 def pass_through(
     config: ModelConfig, layer: Layer, source: Path, target: Path, rows: int, length: int
 ) -> tuple[Profile, Floats]:
-    "Run the residuals in `source` through `layer` into `target`. Returns the layer's profile and a sample of its FFN inputs."
-    sums, sample = 0.0, []
-    stride = math.ceil(rows * length / min(2**27 // config.neurons * 4, 2**26 // config.hidden, 2**17))
+    "Run the residuals in `source` through `layer` into `target`. Returns its profile and a sample of its FFN inputs."
+    sums, sample = np.zeros((1, len(BATCH_SIZES) + 1, config.neurons)), []
+    stride = math.ceil(rows * length / min(2**29 // config.neurons, 2**26 // config.hidden))  # about 500 MB of each
     with source.open("rb") as reading, target.open("wb") as writing:
         while block := reading.read(8 * length * config.hidden * 4):
             residual = shard(np.frombuffer(block, np.float32).reshape(-1, length, config.hidden))
             residual += attend_sequences(config, layer, residual)
             x = rms_norm(residual, layer["ffn_norm"], config.norm_eps)
-            sums += np.asarray(
-                tally(config, layer, x[:, 1:]), np.float64
-            )  # a first token is huge, and is never decoded
+            sums += np.asarray(tally(config, layer, x[:, 1:]))  # a first token is huge, and is never decoded
             sample.append(np.array(x[:, 1:].reshape(-1, config.hidden)[::stride]))
             writing.write(np.asarray(residual + ffn(config, layer, x)).data)
-    return Profile.from_sums([sums], rows * (length - 1)), np.random.default_rng(0).permutation(np.concatenate(sample))
+    return Profile.from_sums(sums, rows * (length - 1)), np.random.default_rng(0).permutation(np.concatenate(sample))
 
 # %% ../nbs/16_calibration.ipynb #80fa7d1b
 class Targets(NamedTuple):
@@ -165,8 +160,9 @@ def fit_layers(pack: Pack, tokens: Tokens, targets: Targets, work: Path) -> list
     if done:
         notify(f"Resuming after layer {done} of {config.layers}.")
     else:
+        embedding = pack.files[FIXED]["embedding"]
         with (work / "residual-0").open("wb") as file:
-            file.writelines(embedding[row].data for embedding in [weights.tensor("embedding")] for row in tokens)
+            file.writelines(decode_rows(embedding[row], format_of("embedding", pack.quant)).data for row in tokens)
     with progress("Calibrating", config.layers - done, "layer") as bar:
         for index in range(done, config.layers):
             layer, source, target = (
@@ -234,6 +230,24 @@ def calibrated_folder(pack: Pack) -> Path:
     return cache_folder("packs", f"{pack.name}-calibrated", pack.id)
 
 
+def write_calibrated(pack: Pack, folder: Path, text: str | None, sequences: int, targets: Targets, recipe: str) -> Pack:
+    "Do whatever the work folder of `recipe` shows to be left, and write the result to `folder`."
+    rows = None if text is None else given_text(pack, text, sequences)
+    check_destination(folder, 3 * pack.nbytes // 2)
+    notify(f"Calibrating {pack.label} on {sequences * LENGTH if rows is None else rows.size} tokens.")
+    with workspace(cache_folder("calibrating", pack.name, recipe)) as work:
+        if rows is None and not (work / "text").exists():
+            write_arrays(work / "text", {"tokens": generated_text(pack, sequences)})
+        rows = safetensors.numpy.load_file(work / "text")["tokens"] if rows is None else rows
+        kept = np.linspace(0, len(rows), min(8, max(1, len(rows) // 8)), endpoint=False).astype(int)
+        results = fit_layers(pack, np.delete(rows, kept, axis=0), targets, work)
+        predictor = describe_predictor(pack, results, rows[kept])
+        size = pack.nbytes + predictor["quality"]["nbytes"]
+        with writing_pack(folder, pack.manifest | {"predictor": predictor | {"recipe": recipe}}, size) as draft:
+            write_sorted(draft, pack, results)
+    return Pack(folder)
+
+
 def calibrate(
     pack: Pack,
     out: str | Path | None = None,
@@ -243,27 +257,16 @@ def calibrate(
     recall: float = 0.99,
     share: float = 0.56,
 ) -> Pack:
-    "A copy of `pack` that sparse mode can run, from up to `tokens` of `text`, or of the model's own. Call again to resume."
+    "A copy of `pack` for sparse mode, from up to `tokens` of `text`, or of the model's own. Call again to resume."
+    expect_pack(pack)
     if not (0 < recall < 1 and 0 < share < 1 and (tokens is None or tokens >= 4 * LENGTH)):
         raise InputError(f"Give a recall and a share between 0 and 1, and at least {4 * LENGTH} tokens.")
-    config, folder = pack.config, Path(out).expanduser().resolve() if out else calibrated_folder(pack)
+    folder = Path(out).expanduser().resolve() if out else calibrated_folder(pack)
     recipe = hashlib.sha256(repr((pack.id, text, tokens, recall, share)).encode()).hexdigest()[:16]
-    if (found := usable_pack(folder)) and (found.predictor or {}).get("recipe") == recipe:
-        return found
     # A network has to be trained, and needs far more text than a profile and a threshold do.
-    sequences = (tokens or (8192 if config.activation == "silu" else 65536)) // LENGTH
-    rows = None if text is None else given_text(pack, text, sequences)
-    check_destination(folder, 3 * pack.nbytes // 2)
-    notify(f"Calibrating {pack.label} on {sequences * LENGTH if rows is None else rows.size} tokens.")
-    with workspace(cache_folder("calibrating", pack.name, recipe)) as work:
-        if rows is None and not (work / "text").exists():
-            write_arrays(work / "text", {"tokens": generated_text(pack, sequences)})
-        rows = safetensors.numpy.load_file(work / "text")["tokens"] if rows is None else rows
-        kept = np.linspace(0, len(rows), min(8, max(1, len(rows) // 8)), endpoint=False).astype(int)
-        results = fit_layers(pack, np.delete(rows, kept, axis=0), Targets(recall, share), work)
-        predictor = describe_predictor(pack, results, rows[kept]) | {"recipe": recipe}
-        with writing_pack(
-            folder, pack.manifest | {"predictor": predictor}, pack.nbytes + predictor["quality"]["nbytes"]
-        ) as draft:
-            write_sorted(draft, pack, results)
-    return Pack(folder)
+    sequences = (tokens or (8192 if pack.config.activation == "silu" else 65536)) // LENGTH
+    return find_or_make(
+        folder,
+        wanted=lambda found: (found.predictor or {}).get("recipe") == recipe,
+        make=lambda: write_calibrated(pack, folder, text, sequences, Targets(recall, share), recipe),
+    )

@@ -100,13 +100,11 @@ def stream_tokens(
     pack, plan = model.pack, model.plan
     if not 0 < len(prompt) < plan.context:
         fix = "Shorten it, or ask for more with --context." if prompt else "Give some text."
-        raise InputError(
-            f"The prompt has {len(prompt)} tokens, and the context of {plan.context} takes 1 to {plan.context - 1}. {fix}"
-        )
-    request = sampling.as_request(pack.tokenizer.stop_tokens) | {"reuse": reuse}
+        raise InputError(f"The prompt has {len(prompt)} tokens, and the context takes 1 to {plan.context - 1}. {fix}")
+    request = sampling.as_request(pack.tokenizer.stop_tokens)
     latest: dict[str, Message] = {"loaded": model.loaded}
     decoder, text, tokens, times, cached = TextStream(pack.tokenizer, prompt), "", [], [], len(prompt)
-    replies = model.connection.request("generate", np.array(prompt, np.int32).tobytes(), **request)
+    replies = model.connection.request("generate", np.array(prompt, np.int32).tobytes(), reuse=reuse, **request)
     with closing(replies), progress("Reading the prompt", len(prompt), "tok") as bar:
         for reply in replies:
             latest[reply["event"]] = reply
@@ -137,14 +135,14 @@ def fit_conversation(pack: Pack, messages: list[dict[str, str]], room: int) -> l
         notify(f"The context is full, so the oldest {len(messages) - len(system + turns)} messages are forgotten.")
     return system + turns
 
-
+# %% ../nbs/14_device.ipynb #b6a90012
 class Runtime(LoadedModel):
     "A model ready to generate. `messages` is its conversation, and `last_run` its most recent finished run."
 
     def __init__(self, pack: Pack, plan: Plan, command: Sequence[str]) -> None:
         super().__init__(pack, plan, command)
         self.last_run: Run | None = None
-        self.reset()
+        self.messages: list[dict[str, str]] = []
 
     def _stream(self, prompt: Sequence[int], sampling: Sampling, reuse: bool = False) -> Generator[str, None, None]:
         self.last_run = yield from stream_tokens(self, prompt, sampling, reuse)
@@ -184,9 +182,9 @@ class Runtime(LoadedModel):
 
     def reset(self, system: str | None = None) -> None:
         "Start a new conversation, with a `system` message if one is given."
-        self.messages: list[dict[str, str]] = [{"role": "system", "content": system}] if system else []
+        self.messages = [{"role": "system", "content": system}] if system else []
 
-# %% ../nbs/14_device.ipynb #b6a90012
+# %% ../nbs/14_device.ipynb #f2e2ea7a
 def launch(pack: Pack, plan: Plan | None = None, device: str | None = None, launcher: Launcher = None) -> Runtime:
     "Start the runtime on `device` and load `pack`. Without a `plan`, makes one from `settings.ini`."
     return Runtime(pack, plan or make_plan(pack), runtime_command(device or load_settings().device, launcher))

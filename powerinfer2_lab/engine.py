@@ -101,10 +101,10 @@ class ForwardPass:
         return jnp.asarray(residual + added + self.pipeline.run(clusters, rounded, layer, predict))
 
     def forward(self, tokens: Sequence[int], sparse: bool = False) -> Floats:
-        "The logits after each of the sequence's next `tokens`. If `sparse`, and the plan is, only predicted neurons count."
+        "The logits after each of the sequence's next `tokens`. `sparse` asks the predictor, if there is one."
         if not 0 < len(tokens) <= self.plan.context - self.length:
             raise InputError(
-                f"{len(tokens)} tokens cannot follow {self.length} in a context of {self.plan.context}. Give fewer, but one at least."
+                f"There is room for 1 to {self.plan.context - self.length} tokens, not {len(tokens)}. Plan for more."
             )
         if sparse:
             self.pipeline.store.cache.cold.next_token()

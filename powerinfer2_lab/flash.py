@@ -29,8 +29,8 @@ from powerinfer2_lab.support.pack import (
     check_destination,
     copy_pack,
     ffn_tensor,
+    find_or_make,
     is_pack,
-    usable_pack,
     writing_pack,
 )
 from .support.settings import cache_folder
@@ -45,7 +45,7 @@ def bundle_bytes(config: ModelConfig, quant: str) -> int:
 
 
 def encode_matrix(values: Floats, quant: str) -> Iterator[Bytes]:
-    "The encoded rows, a few at a time: temporaries that fit the CPU's cache are faster, and need no memory to speak of."
+    "The encoded rows, a few at a time, because temporaries that fit the CPU's cache are faster."
     step = max(1, 2**18 // values.shape[1])
     return (encode_rows(values[first : first + step], quant) for first in range(0, len(values), step))
 
@@ -159,7 +159,7 @@ class PackWeights:
 
 # %% ../nbs/08_flash.ipynb #e58229bd
 def prepare(model: str | Path | Pack, out: str | Path | None = None, quant: str | None = None) -> Pack:
-    "The pack of `model`: a hub name, a checkpoint folder, a pack or `tiny`. `quant` is q4_0 (the default), q8_0 or f16."
+    "The pack of `model`, a hub name, checkpoint folder, pack or `tiny`, in q4_0 (the default), q8_0 or f16."
     if quant not in (None, "q4_0", "q8_0", "f16"):
         raise InputError(f"{quant!r} is not a format. Choose q4_0, q8_0 or f16.")
     if isinstance(model, Pack) or is_pack(model):
@@ -169,6 +169,8 @@ def prepare(model: str | Path | Pack, out: str | Path | None = None, quant: str 
         return copy_pack(pack, Path(out)) if out else pack
     quant = quant or "q4_0"
     folder = Path(out).expanduser().resolve() if out else cache_folder("packs", source_name(model), quant)
-    if (pack_there := usable_pack(folder)) and pack_there.quant == quant and is_current(pack_there.source, model):
-        return pack_there
-    return pack_checkpoint(Checkpoint(model), folder, quant)
+    return find_or_make(
+        folder,
+        wanted=lambda pack: pack.quant == quant and is_current(pack.source, model),
+        make=lambda: pack_checkpoint(Checkpoint(model), folder, quant),
+    )

@@ -43,7 +43,7 @@ GAPS = {"bundles": CHEAP_GAP, "two-phase": 0, "rows": -1}
 
 
 class BundleReader:
-    "Reads neurons from a pack's file, past the page cache, and counts its `reads` and their `nbytes`. Any thread may call it."
+    "Reads neurons past the page cache, and counts its `reads` and their `nbytes`. Any thread may call it."
 
     def __init__(self, pack: Pack, loading: str = "bundles") -> None:
         self.pack, self.gap, self.file = pack, GAPS[loading], DirectFile(pack.path / FFN)

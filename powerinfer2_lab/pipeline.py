@@ -36,7 +36,7 @@ PHASES = {
 
 
 def may_start(schedule: str, stages: Mapping[Cluster, str], cluster: Cluster) -> bool:
-    "Whether `cluster` may start the stage that it is at, given the `stages` of all unfinished clusters, in their order."
+    "Whether `cluster` may start the stage that it is at, given the `stages` of all unfinished clusters, in order."
     stage, phases = stages[cluster], PHASES[schedule]
     if stage == "admit":
         return cluster == next(other for other in stages if stages[other] in ("predict", "admit"))

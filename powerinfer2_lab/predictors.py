@@ -176,7 +176,7 @@ def train_network(x: Floats, fired: Masks, rank: int, steps: int) -> Stored:
 def fit_network(
     x: Floats, fired: Masks, recall: float = 0.99, waste: float = 0.1, steps: int = 1500
 ) -> tuple[Stored, float]:
-    "The narrowest network, and its threshold, that reaches `recall` while choosing at most `waste` of the neurons in vain."
+    "The narrowest network, and its threshold, that reaches `recall` with at most `waste` of neurons chosen in vain."
     kept, hidden = min(len(x) // 5, 8192), x.shape[1]
     rank = BLOCK * max(1, hidden // 512)
     while True:

@@ -28,7 +28,8 @@ from .support.trace import Masks, Trace
 # %% ../nbs/05_sparsity.ipynb #2f0d287a
 def contributions(config: ModelConfig, layer: Layer, x: Array) -> Array:
     "The length of the vector that each neuron adds to the residual."
-    return jnp.abs(neuron_activations(config, layer, x)) * jnp.linalg.norm(layer["down"], axis=-1)
+    lengths: Array = jnp.linalg.norm(layer["down"], axis=-1)
+    return jnp.abs(neuron_activations(config, layer, x)) * lengths
 
 
 def fires(config: ModelConfig, sizes: Array) -> Array:

@@ -42,7 +42,7 @@ def ggml_blocks(values: Floats, quant: str) -> Bytes:
     "Rows in llama.cpp's layout: each block's scale, and then its codes."
     codes, scales = quantize(np.ascontiguousarray(values), quant)
     packed = codes ^ np.uint8(128) if quant == "q8_0" else codes[..., : BLOCK // 2] | codes[..., BLOCK // 2 :] << 4
-    return np.concatenate([scales[..., None].view(np.uint8), packed], axis=-1).reshape(len(values), -1)
+    return np.concatenate([scales[..., None].view(np.uint8), packed], axis=-1, dtype=np.uint8).reshape(len(values), -1)
 
 
 def _as_llama(config: ModelConfig, name: str, values: Floats) -> dict[str, Floats]:

@@ -53,6 +53,7 @@ def _measure(
     path: str,
     prompt: list[int],
     tokens: int,
+    seconds: float,
     threads: int,
     context: int,
     flash_attention: bool,
@@ -79,12 +80,17 @@ def _measure(
 
     step(prompt[:2])  # a warm-up, as ours has
     llama.llama_memory_clear(llama.llama_get_memory(state), True)
-    start, made = time.perf_counter(), [step(prompt)]
+    start = time.perf_counter()
+    made = [step(prompt)]
     prefilled = time.perf_counter()
-    while len(made) < tokens:
+    while len(made) < tokens and (len(made) < 4 or time.perf_counter() < prefilled + seconds):
         made.append(step(made[-1:]))
     decode_s = time.perf_counter() - prefilled
-    return {"prefill_tok_s": len(prompt) / (prefilled - start), "decode_tok_s": (tokens - 1) / decode_s, "tokens": made}
+    return {
+        "prefill_tok_s": len(prompt) / (prefilled - start),
+        "decode_tok_s": (len(made) - 1) / decode_s,
+        "tokens": made,
+    }
 
 
 def serve() -> None:

@@ -55,8 +55,8 @@ class Bench:
 
     def variant(self, memory: int | None = None, **changes: Any) -> Plan:
         "The plan for another budget, or with other settings."
-        kept = ("mode", "context", "threads", "kernels", "io", "policy", "loading", "schedule")
-        kept += ("hot", "thresholds") if changes.get("mode", self.plan.mode) == "sparse" else ()
+        kept = ["mode", "context", "threads", "kernels", "io", "policy", "loading", "schedule"]
+        kept += ["hot", "thresholds"] if changes.get("mode", self.plan.mode) == "sparse" else []
         return make_plan(self.pack, memory, **{name: getattr(self.plan, name) for name in kept} | changes)
 
     def cap(self) -> int | None:

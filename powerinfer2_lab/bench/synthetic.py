@@ -150,7 +150,7 @@ def _write_predictors(path: Path, weights: SyntheticWeights) -> None:
 
 
 def synthesize(shape: str, out: str | Path, layers: int | None = None) -> Pack:
-    "Write a calibrated pack of synthetic weights in one of `SHAPES` to `out`, with fewer `layers` if asked, and audit it."
+    "Write a calibrated pack in one of `SHAPES` to `out`, with fewer `layers` if asked, and audit it."
     if shape not in SHAPES:
         raise InputError(f"{shape!r} is not a shape that this release can synthesize. Choose {', '.join(SHAPES)}.")
     if layers is not None and not 1 <= layers <= SHAPES[shape].layers:

@@ -45,7 +45,7 @@ class Outcome(NamedTuple):
 
 
 def pack_and_plan(options: Namespace, **defaults: Any) -> tuple[Pack, Plan]:
-    "The pack and the plan that the options ask for. Sparse mode takes the pack's calibration, and makes one if need be."
+    "What the options ask for. Sparse mode takes the pack's latest calibration, and makes one if need be."
     saved = Plan.load(options.plan) if options.plan else None
     given = {
         name: value

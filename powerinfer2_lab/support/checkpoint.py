@@ -190,7 +190,8 @@ def default_model() -> str:
 # %% ../../nbs/support/checkpoint.ipynb #9ab00462
 def save_checkpoint(folder: Path, settings: Mapping[str, Any], weights: Weights) -> None:
     "Write `weights` in bfloat16 under Hugging Face's names, with `settings` as their `config.json`."
-    config, tensors = weights.config, {}
+    config = weights.config
+    tensors: dict[str, Floats] = {}
     borders = np.cumsum([config.heads, config.kv_heads]) * config.head_dim
     for name in config.shapes():
         values, names = weights.tensor(name), stored_names(name)

@@ -116,7 +116,7 @@ class Connection:
         assert process.stdin and process.stdout
         _pipes.add(process.stdin)
         self._requests: SimpleQueue[bytes | None] = SimpleQueue()
-        self._waiting: deque[SimpleQueue[Message]] = deque([hello := SimpleQueue()])
+        self._waiting = deque([hello := SimpleQueue[Message]()])
         self.close = weakref.finalize(self, _stop, process, self._requests, self._log, os.getpid())
         self._reader = threading.Thread(target=_read_replies, args=(process.stdout, self._waiting), daemon=True)
         self._reader.start()

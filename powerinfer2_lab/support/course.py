@@ -31,6 +31,7 @@ def use_course_style() -> None:
             "axes.spines.right": False,
             "axes.titlesize": "medium",
             "axes.prop_cycle": cycler(color=[BLUE, ORANGE, GREEN, RED, PURPLE, GREY]),
+            "axes.formatter.min_exponent": 4,
             "legend.frameon": False,
         }
     )

@@ -123,9 +123,14 @@ def workspace(folder: Path) -> Iterator[Path]:
     "A folder for one process at a time. It is removed if the block ends well, and otherwise kept, to resume from."
     try:
         with _locked_folder(folder):
-            yield folder
+            try:
+                yield folder
+            except BaseException:
+                if not any(folder.iterdir()):
+                    folder.rmdir()
+                raise
             shutil.rmtree(folder)
     except OSError as cause:
         raise InputError(
-            f"Cannot work in {folder}: {cause.strerror}. Free some space, or change the cache in settings.ini."
+            f"Cannot use {cause.filename or folder}: {cause.strerror}. Check the disk, or set another cache."
         ) from None

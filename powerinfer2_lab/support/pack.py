@@ -4,14 +4,14 @@
 
 # %% auto #0
 __all__ = ['PACK_VERSION', 'MANIFEST', 'FIXED', 'FFN', 'PREDICTORS', 'PROFILE', 'NewerPackError', 'ffn_tensor', 'is_pack', 'Pack',
-           'check_destination', 'amend_pack', 'writing_pack', 'usable_pack', 'copy_pack']
+           'check_destination', 'amend_pack', 'writing_pack', 'usable_pack', 'find_or_make', 'expect_pack', 'copy_pack']
 
 # %% ../../nbs/support/pack.ipynb #9b3eee36
 import hashlib
 import json
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +22,8 @@ from numpy.typing import NDArray
 from .config import ModelConfig
 from .display import ShownAsTable, Table, notify, progress
 from .errors import LabError, PackError
-from .files import building, drop_from_page_cache, read_json, write_file
+from .files import building, drop_from_page_cache, read_json, workspace, write_file
+from .settings import cache_folder
 from .sizes import MiB, format_size
 from .tensors import TensorFile
 from .tokenizer import Tokenizer
@@ -186,22 +187,38 @@ def writing_pack(folder: Path, manifest: dict[str, Any], nbytes: int) -> Iterato
             _seal(draft, {**manifest, "format": "powerinfer2_lab.pack", "version": PACK_VERSION, "files": files})
     except OSError as cause:
         raise PackError(
-            f"Cannot write the pack to {folder}: {cause.strerror}. "
-            "Free some space, or choose another folder with --out."
+            f"Cannot write the pack to {folder}: {cause.strerror}. Free some space, or use --out."
         ) from None
 
 # %% ../../nbs/support/pack.ipynb #21b35a01
 def usable_pack(folder: Path) -> Pack | None:
-    "The pack in `folder`, or `None` if there is none or, with a notice, if it has to be made again."
+    "The pack in `folder`, or `None` if there is none or it is damaged."
     if not is_pack(folder):
         return None
     try:
         return Pack(folder)
     except NewerPackError:
         raise
-    except PackError as error:
-        notify(f"{str(error).removesuffix(_FIX)}Making it again.")
+    except PackError:
         return None
+
+
+def find_or_make(folder: Path, wanted: Callable[[Pack], bool], make: Callable[[], Pack]) -> Pack:
+    "The pack in `folder` if it is `wanted`, and otherwise what `make` returns. Of two processes, only one makes it."
+    if (found := usable_pack(folder)) and wanted(found):
+        return found
+    with workspace(cache_folder("locks", str(folder))):
+        if (found := usable_pack(folder)) and wanted(found):
+            return found
+        if not found and is_pack(folder):
+            notify(f"The pack in {folder} is damaged. Making it again.")
+        return make()
+
+
+def expect_pack(pack: object) -> None:
+    "Catch a name or a path where a pack is needed."
+    if not isinstance(pack, Pack):
+        raise PackError(f"{pack!r} is not a pack. Pass what `prepare` returns for it.")
 
 
 def copy_pack(pack: Pack, folder: Path) -> Pack:

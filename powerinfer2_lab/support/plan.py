@@ -15,7 +15,7 @@ from typing import Any
 from .display import ShownAsTable, Table
 from .errors import PlanError
 from .files import read_json, write_file
-from .pack import Pack
+from .pack import Pack, expect_pack
 from .sizes import format_size
 
 # %% ../../nbs/support/plan.ipynb #6a0da241
@@ -82,6 +82,7 @@ class Plan(ShownAsTable):
 
     def check(self, pack: Pack) -> None:
         "Raise unless this plan can run `pack`."
+        expect_pack(pack)
         config, sparse = pack.config, self.mode == "sparse"
         if self.pack != pack.id:
             raise PlanError(f"This plan was made for another pack than {pack.label}. Make a new one with make_plan.")

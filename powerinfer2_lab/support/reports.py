@@ -54,14 +54,12 @@ def report_tables(report: Mapping[str, Any]) -> list[Table]:
         ]
         tables.append(Table(["", *(heading for heading, _, _ in shown.values())], rows, f"{report['model']}: {title}"))
     best = report["limits"]
-    work = "{prompt} tokens prefilled and {tokens} decoded, context {context}, {threads} threads; medians of {runs} alternating runs"
+    work = "{prompt} tokens prefilled, up to {tokens} decoded, context {context}, {threads} threads"
+    limits = f"memory {best['memory_bytes_s'] / 1e9:.1f} GB/s; flash {best['flash_bytes_s'] / 1e9:.2f} GB/s"
     conditions = [
         ("Machine", f"{report['host']}, {report['date']}"),
-        (
-            "Limits",
-            f"memory {best['memory_bytes_s'] / 1e9:.1f} GB/s; flash {best['flash_bytes_s'] / 1e9:.2f} GB/s, or {best['flash_reads_s']:.0f} neurons a second",
-        ),
-        ("Workload", work.format(**report["workload"])),
+        ("Limits", f"{limits}, or {best['flash_reads_s']:.0f} neurons a second"),
+        ("Workload", (work + "; medians of {runs} alternating runs").format(**report["workload"])),
         *(
             [("Peer", f"llama-cpp-python {report['peer']['version']}; ratios are to its faster row")]
             if "peer" in report

@@ -1,0 +1,47 @@
+# Each target sets up .venv if it must. They need Python 3.11 or later, make and a C compiler.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+SOURCES := pyproject.toml constraints.txt settings.ini $(wildcard device/*.* device/kernels/*)
+PROMPT ?= Why is the sky blue?
+export PROMPT
+
+.PHONY: run lab test test-slow lint notebooks export
+
+run: $(VENV)/.installed
+	$(BIN)/pi2lab run -p "$$PROMPT" -n 64 --offload 50%
+
+lab: $(VENV)/.installed-lab
+	$(BIN)/jupyter lab $$([ $$(id -u) = 0 ] && echo --allow-root) nbs/index.ipynb
+
+test: lint notebooks
+	$(BIN)/pytest
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -m slow
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(CC) $$(cat device/compile_flags.txt) -Werror device/*.c device/kernels/*.c -lm -pthread -o $(VENV)/strict-runtime
+
+notebooks: $(VENV)/.installed-dev
+	MPLBACKEND=agg $(BIN)/nbdev-test --n-workers 2
+
+# nbdev leaves the module of a deleted notebook behind, so start from none.
+export: $(VENV)/.installed-dev
+	find powerinfer2_lab -name '*.py' -delete
+	$(BIN)/nbdev-export
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(SOURCES) | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.installed-%: $(SOURCES) | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e '.[$*]'
+	touch $@ $(VENV)/.installed

@@ -1,0 +1,78 @@
+import os
+
+import numpy as np
+import pytest
+
+import powerinfer2_lab as pl
+from powerinfer2_lab.support.checkpoint import Checkpoint, save_checkpoint
+from powerinfer2_lab.support.config import ArrayWeights, config_from_json
+from powerinfer2_lab.tiny import stdlib_files
+
+# Widths that fill no group, strip or tile evenly, and every optional weight.
+AWKWARD = {
+    "model_type": "llama",
+    "num_hidden_layers": 3,
+    "hidden_size": 608,
+    "intermediate_size": 600,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 48,
+    "vocab_size": 2051,
+    "attention_bias": True,
+    "mlp_bias": True,
+    "tie_word_embeddings": False,
+}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["PI2LAB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+def write_random_checkpoint(folder, **changes):
+    settings, rng = AWKWARD | changes, np.random.default_rng(0)
+    config = config_from_json(settings)
+    arrays = {
+        name: rng.normal(name.endswith("norm"), 0.2 if len(shape) == 1 else shape[1] ** -0.5, shape).astype(np.float32)
+        for name, shape in config.shapes().items()
+    }
+    save_checkpoint(folder, settings, ArrayWeights(config, arrays))
+    (folder / "tokenizer.json").write_bytes(Checkpoint("tiny").tokenizer.path.read_bytes())
+    return folder
+
+
+@pytest.fixture(scope="session")
+def random_checkpoint():
+    return write_random_checkpoint
+
+
+@pytest.fixture(scope="session")
+def awkward(tmp_path_factory):
+    return write_random_checkpoint(tmp_path_factory.mktemp("awkward modèle"))
+
+
+@pytest.fixture(scope="session")
+def held_out():
+    return "".join(stdlib_files(held_out=True))
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    return pl.prepare("tiny")
+
+
+@pytest.fixture(scope="session")
+def sparse_tiny(tiny):
+    """A ReLU pack with network predictors."""
+    return pl.calibrate(tiny)
+
+
+@pytest.fixture(scope="session")
+def sparse_awkward(awkward, held_out):
+    """A SiLU pack with low-bit predictors."""
+    return pl.calibrate(pl.prepare(awkward), text=held_out, tokens=1024)
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return pl.prepare("HuggingFaceTB/SmolLM2-135M-Instruct")

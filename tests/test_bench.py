@@ -1,0 +1,62 @@
+"""The benchmark's arithmetic and workloads. Nothing here depends on how long anything takes."""
+
+import gguf
+import numpy as np
+import pytest
+
+import powerinfer2_lab as pl
+from powerinfer2_lab.bench import cap, suites
+from powerinfer2_lab.bench.gguf_file import write_gguf
+from powerinfer2_lab.bench.race import race
+from powerinfer2_lab.bench.synthetic import synthesize
+from powerinfer2_lab.flash import PackWeights
+from powerinfer2_lab.support.reports import report_tables
+
+
+def test_races_alternate_and_take_medians():
+    order, speeds = [], iter([1, 10, 9, 30, 2, 20])
+    contenders = {name: lambda name=name: order.append(name) or {"decode_tok_s": next(speeds)} for name in "ab"}
+    results = race(contenders, 3)
+    assert "".join(order) == "ababab" and [results[name]["decode_tok_s"] for name in "ab"] == [2, 20]
+
+
+def test_ratios_are_to_the_peer_at_its_best(tiny, monkeypatch):
+    rows = {"slow": {"decode_tok_s": 2, "prefill_tok_s": 50}, "fast": {"decode_tok_s": 4, "prefill_tok_s": 10}}
+    monkeypatch.setattr(suites.Bench, "peers", lambda *_: {name: row.copy for name, row in rows.items()})
+    ours = suites.against_peer(suites.Bench(tiny, pl.make_plan(tiny, context=32), 1))["races"]["in memory"]["exact"]
+    assert (ours["decode_ratio"], ours["prefill_ratio"]) == (ours["decode_tok_s"] / 4, ours["prefill_tok_s"] / 50)
+
+
+def test_without_a_cap_the_peer_is_left_out_and_the_report_says_so(tiny, monkeypatch):
+    monkeypatch.setattr(cap, "memory_cgroup", lambda: None)
+    report = suites.against_peer(
+        suites.Bench(tiny, pl.make_plan(tiny, offload=1, context=32, stream_clusters=1), 1), "capped"
+    )
+    ((title, results),) = report["races"].items()
+    assert title.endswith("budget") and list(results) == ["exact"] and "No hard cap" in repr(report_tables(report))
+
+
+def test_the_ablation_switches_real_mechanisms(sparse_tiny):
+    plan = pl.make_plan(sparse_tiny, offload=0.7, mode="sparse", context=32, stream_clusters=2)
+    (results,) = suites.ablation(suites.Bench(sparse_tiny, plan, 1))["races"].values()
+    reads = [results[step]["flash_reads_per_token"] for step in ("baseline", "+bundles")]
+    assert reads[0] > 3 * reads[1] and results["+bundles"]["cache_hit_rate"] == 0 < results["+cache"]["cache_hit_rate"]
+
+
+def test_gguf_holds_the_packs_weights(tiny, tmp_path):
+    write_gguf(tmp_path / "tiny.gguf", "tiny", PackWeights(tiny), tiny.tokenizer)
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "tiny.gguf").tensors}
+    found = gguf.quants.dequantize(tensors["blk.2.ffn_up.weight"].data, gguf.GGMLQuantizationType.Q4_0)
+    assert np.array_equal(found, PackWeights(tiny).tensor("layers.2.up")) and len(tensors) == 2 + 4 * 9
+
+
+@pytest.mark.slow
+def test_synthetic_weights_have_the_papers_statistics_and_say_what_they_are(tmp_path):
+    pack = synthesize("bamboo-7b", tmp_path / "pack", layers=2)
+    expected = {"firing": 0.10, "recall": 0.95, "precision": 0.80, "lru_hit_rate": 0.95, "distinct_tokens": 1}
+    assert pack.predictor["audit"] == pytest.approx(expected, abs=0.02)
+    plan = pl.make_plan(pack, offload=0.5, mode="sparse")
+    assert pl.verify(pack, plan).ok
+    with pl.launch(pack, plan) as runtime:
+        shown = repr(runtime.generate("Hello", max_tokens=4))
+    assert "synthetic" in shown and "rank no predictor" in shown and "recall" in shown

@@ -1,0 +1,177 @@
+"""Other builds of the runtime: under sanitizers, for ARM, and as an installed package."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from building import ROOT, build_runtime
+
+import powerinfer2_lab as pl
+from powerinfer2_lab.device import chain
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module", params=["address,undefined", "thread"])
+def sanitized(request, tmp_path_factory):
+    flags = ["-O1", "-g", f"-fsanitize={request.param}", "-fno-sanitize-recover=all"]
+    return build_runtime(tmp_path_factory.mktemp("sanitized") / "runtime", *flags)
+
+
+@pytest.mark.parametrize("io", ["auto", "threads"])
+def test_sanitizers_find_nothing(sanitized, sparse_tiny, sparse_awkward, held_out, monkeypatch, io):
+    monkeypatch.setenv("PI2LAB_RUNTIME", sanitized)
+    monkeypatch.setenv("TSAN_OPTIONS", "halt_on_error=1")
+    # Older ThreadSanitizers cannot start under the wide address randomisation of recent kernels.
+    launcher = (
+        ["setarch", "-R"]
+        if shutil.which("setarch") and not subprocess.run(["setarch", "-R", "true"]).returncode
+        else None
+    )
+    cases = [
+        (sparse_awkward, {"mode": "exact"}),
+        (sparse_awkward, {"mode": "sparse", "policy": "frequency"}),
+        (sparse_tiny, {"mode": "sparse", "loading": "two-phase"}),
+        (sparse_tiny, {"mode": "sparse", "loading": "rows", "schedule": "serial", "policy": "none"}),
+        (sparse_tiny, {"mode": "sparse", "schedule": "matrix", "kernels": "scalar"}),
+    ]
+    for pack, settings in cases:
+        plans = [
+            pl.make_plan(pack, offload=share, threads=3, context=64, cluster_neurons=64, io=io, **settings)
+            for share in (0.85, 0.5)
+        ]
+        with pl.launch(pack, plans[0], launcher=launcher) as runtime:
+            runtime.generate(held_out[:60], max_tokens=12, temperature=1, top_p=0.9)
+            for plan in reversed(plans):
+                runtime.resize(
+                    pl.make_plan(
+                        pack,
+                        plan.memory_bytes + 2**20,
+                        threads=3,
+                        context=64,
+                        cluster_neurons=64,
+                        resident=plan.resident,
+                        cold_neurons=plan.cold_neurons,
+                        **settings,
+                    )
+                )
+                runtime.forward(chain(range(1, 9)), 8, sparse=True)
+            next(runtime.stream("import ", ignore_eos=True))
+        assert runtime.connection.process.returncode == 0
+
+
+def mutate(value, rng):
+    if isinstance(value, dict | list) and value and rng.random() < 0.9:
+        key = rng.choice(list(value)) if isinstance(value, dict) else rng.randrange(len(value))
+        changed = value.copy()
+        changed[key] = mutate(value[key], rng)
+        return changed
+    return rng.choice([None, True, -1, 0, 1, 33, 64, 96, 4096, 2**31, 1e30, 0.5, "", "given", [], {}])
+
+
+def test_the_parsers_survive_mutated_requests_and_packs(sanitized, tmp_path):
+    pack = shutil.copytree(ROOT / "tests/stored/v1/network/pack", tmp_path / "pack")
+    originals = {path: path.read_bytes() for path in pack.iterdir()}
+    load = {
+        "op": "load",
+        "pack": str(pack),
+        "plan": json.loads((ROOT / "tests/stored/v1/network/plan.json").read_text()),
+    }
+    generate = {
+        "op": "generate",
+        "bytes": 8,
+        "max_tokens": 3,
+        "stops": [],
+        "temperature": 1,
+        "top_k": 5,
+        "top_p": 0.9,
+        "seed": 1,
+    }
+    forward = {"op": "forward", "bytes": 32, "rows": 2, "logits": 1, "sparse": True, "evictions": 0, "masks": False}
+    rng, answers = random.Random(0), set()
+    for _ in range(150):
+        requests = [(load, b""), (generate, np.int32([1, 2]).tobytes()), (forward, np.int32(chain([1, 2])).tobytes())]
+        path, kind, index = rng.choice(sorted(pack.glob("*.safetensors"))), rng.randrange(4), rng.randrange(3)
+        if kind == 0:
+            requests[index] = mutate(requests[index][0], rng), requests[index][1]
+        elif kind == 1:
+            manifest = json.loads(originals[pack / "pack.json"])
+            (pack / "pack.json").write_text(json.dumps(manifest | {"config": mutate(manifest["config"], rng)}))
+        data = bytearray(
+            originals[path] if kind == 2 else b"".join(json.dumps(r).encode() + b"\n" + p for r, p in requests)
+        )
+        if kind >= 2:
+            data[rng.randrange(min(len(data), 900))] = rng.choice(b'09"{[\\,-e\0\xff')
+        if kind == 2:
+            path.write_bytes(data)
+            data = b"".join(json.dumps(r).encode() + b"\n" + p for r, p in requests)
+        result = subprocess.run(["setarch", "-R", sanitized], input=data, capture_output=True, timeout=60)
+        assert result.returncode in (0, 1) and not result.stderr, result.stderr.decode()
+        answers.add((b'"event":"error"' in result.stdout, b'"event":"token"' in result.stdout))
+        for path, content in originals.items():
+            path.write_bytes(content)
+    assert {(True, False), (True, True)} <= answers
+
+
+@pytest.fixture(scope="module")
+def arm_runtime(tmp_path_factory):
+    compiler = (sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-linux-musl", "-static")
+    return build_runtime(tmp_path_factory.mktemp("arm") / "runtime", "-Werror", compiler=compiler)
+
+
+@pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs qemu-user")
+@pytest.mark.parametrize(("cpu", "kernels"), [("max", "neon-dot"), ("cortex-a53", "neon")])
+def test_the_arm_build_verifies_under_emulation(
+    arm_runtime, awkward, sparse_awkward, sparse_tiny, monkeypatch, cpu, kernels
+):
+    monkeypatch.setenv("PI2LAB_RUNTIME", arm_runtime)
+    plain = [pl.prepare(awkward, quant=quant) for quant in ("q8_0", "f16")]
+    for pack in sparse_awkward, sparse_tiny, *plain:
+        plan = pl.make_plan(pack, offload=0.6, mode="sparse" if pack.predictor else "exact")
+        result = pl.verify(pack, plan, launcher=["qemu-aarch64", "-cpu", cpu])
+        assert result.ok and f" {kernels} kernels" in result.title, result
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as a git repository of its own, so that changes not yet committed are tested too."""
+    folder = tmp_path_factory.mktemp("repository")
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "build", "dist", "_docs", "_proc")
+    shutil.copytree(ROOT, folder, ignore=ignored, dirs_exist_ok=True)
+    for command in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-m", "Test"],
+    ):
+        subprocess.run(["git", *command], cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+def install_and_run(requirement, folder, **environment):
+    environment = {name: value for name, value in os.environ.items() if name != "PI2LAB_RUNTIME"} | environment
+    subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+    install = [folder / "venv/bin/pip", "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt", requirement]
+    subprocess.run(install, check=True, env=environment)
+    command = [folder / "venv/bin/pi2lab", "run", "tiny", "-p", "import ", "-n", "4", "--offload", "50%", "--json"]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def test_a_wheel_runs_outside_the_checkout(repository, tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, repository], check=True, capture_output=True)
+    result = install_and_run(next(tmp_path.glob("*.whl")), tmp_path)
+    assert result.returncode == 0 and len(json.loads(result.stdout)["tokens"]) == 4, result.stderr
+
+
+def test_an_install_from_git_runs_outside_the_checkout(repository, tmp_path):
+    result = install_and_run(f"git+{repository.as_uri()}", tmp_path)
+    assert result.returncode == 0 and len(json.loads(result.stdout)["tokens"]) == 4, result.stderr
+
+
+def test_without_a_compiler_it_installs_and_says_so(repository, tmp_path):
+    result = install_and_run(repository, tmp_path, CC="no-such-compiler")
+    assert result.returncode == 2 and "Install a C compiler" in result.stderr

@@ -1,0 +1,146 @@
+"""The runtime against the reference, and against itself under other plans."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from building import ROOT, build_runtime
+
+import powerinfer2_lab as pl
+from powerinfer2_lab.budget import needed_bytes
+from powerinfer2_lab.device import chain
+from powerinfer2_lab.flash import describe, write_weights
+from powerinfer2_lab.support.checkpoint import Checkpoint
+from powerinfer2_lab.support.client import Connection, runtime_command
+from powerinfer2_lab.support.config import ArrayWeights
+from powerinfer2_lab.support.pack import writing_pack
+
+QUANTS = ["q4_0", "q8_0", "f16"]
+KERNELS = Connection(runtime_command("local", None)).kernels
+TOKENS = np.random.default_rng(0).integers(1, 2048, 41).tolist()
+
+
+def logits_of(pack, plan, step, sparse=False):
+    with pl.launch(pack, plan) as runtime:
+        pieces = [chain(TOKENS[first : first + step], first) for first in range(0, len(TOKENS), step)]
+        return np.concatenate([runtime.forward(rows, len(rows), sparse) for rows in pieces])
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("quant", QUANTS)
+def test_every_stage_matches_its_twin(awkward, quant, kernels):
+    pack = pl.prepare(awkward, quant=quant)
+    result = pl.verify(pack, pl.make_plan(pack, offload=0.5, threads=2, kernels=kernels))
+    assert result.ok, result
+    assert len(result.stages) == 12
+
+
+def test_real_weights_match(smol):
+    result = pl.verify(smol, pl.make_plan(smol, offload=0.5))
+    assert result.ok, result
+
+
+def test_an_ffn_without_a_gate_matches(awkward, tmp_path):
+    source = Checkpoint(awkward)
+    config = replace(source.config, gated=False, activation="relu")
+    with writing_pack(tmp_path / "pack", describe("ungated", config, "q4_0", source.tokenizer), 0) as draft:
+        write_weights(draft, ArrayWeights(config, {name: source.tensor(name) for name in config.shapes()}), "q4_0")
+        shutil.copy(source.tokenizer.path, draft)
+    pack = pl.Pack(tmp_path / "pack")
+    assert pl.verify(pack, pl.make_plan(pack, offload=0.5)).ok
+
+
+@pytest.mark.parametrize("loading", ["bundles", "two-phase", "rows"])
+@pytest.mark.parametrize("schedule", ["cluster", "matrix", "serial"])
+def test_sparse_stages_match_under_every_pipeline(sparse_tiny, loading, schedule):
+    plan = pl.make_plan(sparse_tiny, offload=0.8, mode="sparse", threads=2, loading=loading, schedule=schedule)
+    result = pl.verify(sparse_tiny, plan)
+    assert result.ok, result
+    assert {"predictor", "cache"} < {stage.name for stage in result.stages}
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_low_bit_predictor_and_streamed_hot_clusters_match(sparse_awkward, kernels):
+    plan = pl.make_plan(sparse_awkward, offload=0.85, mode="sparse", kernels=kernels)
+    assert min(plan.resident) < min(plan.hot)
+    result = pl.verify(sparse_awkward, plan)
+    assert result.ok, result
+
+
+def test_verify_catches_one_dropped_cluster(sparse_tiny, tmp_path, monkeypatch):
+    source = shutil.copytree(ROOT / "device", tmp_path / "device")
+    text, line = (source / "clusters.c").read_text(), "    Rows down = "
+    assert text.count(line) == 1
+    fault = "if (cluster->ffn->layer == 0 && cluster->count && cluster->neurons[0] / 64 == 1) return;\n"
+    (source / "clusters.c").write_text(text.replace(line, fault + line))
+    monkeypatch.setenv("PI2LAB_RUNTIME", build_runtime(tmp_path / "runtime", "-O0", source=source))
+    for mode in "exact", "sparse":
+        result = pl.verify(sparse_tiny, pl.make_plan(sparse_tiny, offload=0.5, mode=mode, cluster_neurons=64))
+        failed = {stage.name for stage in result.stages if stage.error > stage.tolerance}
+        assert not result.ok and failed == {"ffn_prefill", "ffn_decode"}
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("quant", QUANTS)
+def test_logits_are_bit_identical_across_budgets_threads_and_batches(awkward, quant, kernels):
+    """A step of 41 is a prefill and a step of 1 is decoding, so their tolerance is zero."""
+    pack = pl.prepare(awkward, quant=quant)
+    expected = logits_of(pack, pl.make_plan(pack, offload=0, threads=1, kernels=kernels), step=41)
+    for offload, threads, step, size, io in (
+        (0.3, 2, 1, 64, "auto"),
+        (1, 3, 3, 256, "threads"),
+        (0.7, 5, 11, 128, "buffered"),
+    ):
+        plan = pl.make_plan(pack, offload=offload, threads=threads, cluster_neurons=size, io=io, kernels=kernels)
+        assert np.array_equal(logits_of(pack, plan, step), expected)
+
+
+@pytest.mark.parametrize("which", ["sparse_tiny", "sparse_awkward"])
+def test_sparse_logits_depend_on_neither_the_cache_nor_other_rows(request, which):
+    pack = request.getfixturevalue(which)
+    base = pl.make_plan(pack, offload=0, mode="sparse", threads=1)
+    expected = logits_of(pack, base, step=1, sparse=True)
+    assert not np.array_equal(expected, logits_of(pack, base, step=1))
+    for step, changes in (
+        (1, {"policy": "none"}),
+        (7, {"policy": "frequency", "loading": "two-phase"}),
+        (2, {"io": "threads"}),
+    ):
+        plan = pl.make_plan(
+            pack, offload=0.9, mode="sparse", threads=3, cluster_neurons=base.cluster_neurons, **changes
+        )
+        assert np.array_equal(logits_of(pack, plan, step, sparse=True), expected)
+
+
+def test_sequences_that_share_a_prompt_decode_as_they_would_alone(tiny):
+    prompt, endings = TOKENS[:19], [TOKENS[20:23], TOKENS[25:28], TOKENS[30:33]]
+    with pl.launch(tiny, pl.make_plan(tiny, offload=0.5, context=28)) as runtime:
+        alone = [runtime.forward(chain(prompt + ending), reset=True) for ending in endings]
+        forks = [(ending[0], 19, sequence, 18) for sequence, ending in enumerate(endings)]
+        runtime.forward(chain(prompt) + forks, reset=True)
+        for step in 1, 2:
+            together = runtime.forward([(ending[step], 19 + step, i, -1) for i, ending in enumerate(endings)], logits=3)
+        assert np.array_equal(together, np.concatenate(alone))
+        with pytest.raises(pl.LabError, match="context of 28 tokens is full"):
+            runtime.forward([(1, 22, 0, -1)])
+
+
+@pytest.mark.parametrize("mode", ["exact", "sparse"])
+def test_both_engines_generate_the_same_text(sparse_tiny, mode):
+    plan = pl.make_plan(sparse_tiny, offload=0.7, mode=mode, context=64, threads=2)
+    with pl.launch(sparse_tiny, plan) as runtime:
+        found = runtime.generate("    def __init__(", max_tokens=3).tokens
+    assert pl.Engine(sparse_tiny, plan).generate("    def __init__(", max_tokens=3) == found
+
+
+def test_resizing_keeps_the_sequence_and_the_logits(awkward):
+    pack = pl.prepare(awkward)
+    plans = [pl.make_plan(pack, offload=share) for share in (0.5, 0, 1, 0.3)]
+    with pl.launch(pack, plans[0]) as runtime:
+        found = []
+        for index, plan in enumerate(plans):
+            runtime.resize(replace(plan, memory_bytes=needed_bytes(pack, plan)))
+            found.append(runtime.forward(chain(TOKENS[10 * index : 10 * index + 10], 10 * index), 10))
+            assert runtime.counters()["held_bytes"] <= plan.memory_bytes
+    assert np.array_equal(np.concatenate(found), logits_of(pack, plans[0], 41)[:40])

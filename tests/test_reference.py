@@ -1,0 +1,65 @@
+"""The JAX reference against transformers, and the formats against llama.cpp's."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from powerinfer2_lab.model import Decoder, load_head, logits_of, run_layers
+from powerinfer2_lab.quant import decode_rows, encode_rows, row_bytes
+from powerinfer2_lab.support.checkpoint import Checkpoint
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def their_logits(model, tokens):
+    with torch.no_grad():
+        return (
+            transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(torch.tensor([tokens]))
+            .logits[0]
+            .numpy()
+        )
+
+
+def test_smollm2_matches_transformers_in_prefill_and_decode():
+    checkpoint = Checkpoint(SMOL)
+    tokens = checkpoint.tokenizer.encode_prompt("Name three rivers, and say where each one ends.")
+    decoder = Decoder(checkpoint, context=64)
+    ours = np.concatenate([decoder(tokens[:-4]), *(decoder([token]) for token in tokens[-4:])])
+    assert np.abs(ours - their_logits(SMOL, tokens)).max() < 1e-3
+
+
+def test_chat_template_matches_transformers():
+    messages = [
+        {"role": role, "content": text} for role, text in [("user", "Hi 🙂"), ("assistant", "你好"), ("user", "More")]
+    ]
+    theirs = transformers.AutoTokenizer.from_pretrained(SMOL).apply_chat_template(messages, add_generation_prompt=True)
+    assert Checkpoint(SMOL).tokenizer.encode_chat(messages) == theirs["input_ids"]
+
+
+@pytest.mark.parametrize("activation", ["silu", "relu"])
+def test_sharded_checkpoint_with_biases_matches_transformers(tmp_path, activation):
+    torch.manual_seed(0)
+    shape = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 100}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+    options = {"attention_bias": True, "mlp_bias": True, "rope_theta": 500.0, "hidden_act": activation}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape, **heads, **options))
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    model.to(torch.bfloat16).save_pretrained(tmp_path, max_shard_size="40KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+
+    checkpoint, tokens = Checkpoint(tmp_path), list(range(3, 40))
+    ours = logits_of(checkpoint.config, load_head(checkpoint), run_layers(checkpoint, [tokens]))[0]
+    assert np.abs(ours - their_logits(tmp_path, tokens)).max() < 1e-3
+
+
+@pytest.mark.parametrize("width", [32, 512, 608, 1056])
+@pytest.mark.parametrize("quant", ["q4_0", "q8_0"])
+def test_formats_hold_the_same_values_as_ggml(quant, width):
+    values = np.random.default_rng(width).normal(size=(5, width)).astype(np.float32)
+    values[1] = 0
+    kind, data = gguf.GGMLQuantizationType[quant.upper()], encode_rows(values, quant)
+    assert data.shape == (5, row_bytes(quant, width))
+    assert np.array_equal(decode_rows(data, quant), gguf.quants.dequantize(gguf.quants.quantize(values, kind), kind))

@@ -1,0 +1,25 @@
+"""Files as each format version stored them. They must open, whole, in every later release: never regenerate them."""
+
+import json
+import shutil
+
+import pytest
+from building import ROOT
+
+import powerinfer2_lab as pl
+from powerinfer2_lab.support.pack import PROFILE
+
+
+@pytest.mark.parametrize("kind", ["network", "low-bit"])
+def test_version_1(kind, tmp_path):
+    stored = shutil.copytree(ROOT / "tests/stored/v1" / kind, tmp_path / kind)
+    pack, plan, trace = (
+        pl.Pack(stored / "pack"),
+        pl.Plan.load(stored / "plan.json"),
+        pl.Trace.load(stored / "trace.safetensors"),
+    )
+    expected = json.loads((stored / "expected.json").read_text())
+    assert pack.predictor["kind"] == kind and pack.files[PROFILE]["by_batch"].shape == (1, 6, 128)
+    with pl.launch(pack, plan) as runtime:
+        assert runtime.generate(expected["prompt"], max_tokens=len(expected["tokens"])).tokens == expected["tokens"]
+    assert pl.replay(pack, plan, trace).misses == expected["misses"]
