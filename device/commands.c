@@ -33,15 +33,23 @@ static void reply_counters(const char *event, const Server *server) {
     reply_end(NULL, 0);
 }
 
+static bool read_plan(const Server *server, Fields fields, Plan *plan) {
+    const Fields json = field_object(fields, "plan");
+    if (strcmp(field_string(json, "pack"), server->pack.id))
+        return fail(fields.fault, FAULT_PACK,
+                    "The folder now holds another pack than the plan's. Open the pack again, and make a new plan.");
+    return plan_parse(plan, json.object, &server->pack.config, fields.fault);
+}
+
 static bool load(Server *server, Fields fields) {
     Fault *fault = fields.fault;
     const char *folder = field_string(fields, "pack");
     Plan plan;
     server_unload(server);
     server->loaded = no_fault(fault) && pack_read_manifest(&server->pack, folder, fault) &&
-                     plan_parse(&plan, json_get(fields.object, "plan"), &server->pack.config, fault) &&
+                     read_plan(server, fields, &plan) &&
                      pack_open_files(&server->pack, folder, plan.io != IO_BUFFERED, fault) &&
-                     machine_start(&server->machine, &plan, fault) &&
+                     machine_start(&server->machine, &plan, server->pack.ffn.file.direct, fault) &&
                      TAKE(&server->machine.budget, server->choices, server->pack.config.vocab, fault) &&
                      engine_load(&server->engine, &server->machine, &server->pack, &plan, fault);
     if (!server->loaded) {
@@ -58,7 +66,7 @@ static bool load(Server *server, Fields fields) {
 
 static bool resize(Server *server, Fields fields) {
     Plan plan;
-    if (!plan_parse(&plan, json_get(fields.object, "plan"), &server->pack.config, fields.fault)) return false;
+    if (!read_plan(server, fields, &plan)) return false;
     if (engine_resize(&server->engine, &plan, fields.fault)) return true;
     server_unload(server); // its regions are half moved
     return false;
@@ -119,11 +127,12 @@ static bool generate(Server *server, const Request *request, Fields fields) {
         reply_number("token", token);
         reply_number("time_s", (double)platform_now() / 1e9);
         reply_end(NULL, 0);
-        bool finished = position + 1 == end || position == context || request_waiting();
+        bool finished = position + 1 == end || position == context;
         for (int i = 0; i < stop_count; i++) finished |= stops[i] == token;
-        rows = !finished && feed(engine, &token, position, position + 1, true, fault);
+        if (finished) return true;
+        rows = !request_waiting() && feed(engine, &token, position, position + 1, true, fault);
     }
-    return no_fault(fault);
+    return fail(fault, FAULT_INPUT, "Another request cut this answer short. Let a stream end before the next call.");
 }
 
 static void send_tap(const char *name, int layer, const void *data, size_t bytes) {

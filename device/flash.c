@@ -7,7 +7,14 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { READERS = 12, READER_STACK = 128 << 10, LOAD_BYTES = 1 << 20, LOADS_AT_ONCE = 4, CUT_SHORT = -1 };
+enum {
+    READERS = 12,
+    READER_STACK = 128 << 10,
+    BUFFERED_PIECE = 128 << 10,
+    LOAD_BYTES = 1 << 20,
+    LOADS_AT_ONCE = 4,
+    CUT_SHORT = -1
+};
 
 struct Flash {
     Uring *uring; // NULL: the reader threads do the work
@@ -26,17 +33,19 @@ struct Flash {
 
 // Read whatever is missing after the first `done` bytes, and hand the read back to its owner.
 static void finish(Flash *flash, Read *read, size_t done) {
+    const File *file = read->file;
     while (done < read->bytes) {
-        ssize_t got =
-            pread(read->file->descriptor, read->into + done, read->bytes - done, (off_t)(read->offset + done));
+        // A buffered read passes through the page cache, so it goes in pieces that the budget's allowance covers.
+        size_t left = read->bytes - done, piece = file->direct || left < BUFFERED_PIECE ? left : BUFFERED_PIECE;
+        ssize_t got = pread(file->descriptor, read->into + done, piece, (off_t)(read->offset + done));
         if (got < 0 && errno == EINTR) continue;
         if (got <= 0) {
             atomic_store(&flash->error, got ? errno : CUT_SHORT);
             break;
         }
+        if (!file->direct) platform_forget(file->descriptor, read->offset + done, (size_t)got);
         done += (size_t)got;
     }
-    if (!read->file->direct) platform_forget(read->file->descriptor, read->offset, read->bytes);
     read->finished = platform_now();
     atomic_store(&read->in_flight, false);
     atomic_fetch_sub(&flash->in_flight, 1);
@@ -150,13 +159,11 @@ void flash_wait(Flash *flash, const Read *read) {
 
 bool flash_load(Flash *flash, const File *file, uint64_t offset, size_t bytes, uint8_t *into, Fault *fault) {
     Read reads[LOADS_AT_ONCE] = {0};
-    // Buffered reads sit in the page cache until they finish, so keep them small enough for the budget's allowance.
-    size_t step = file->direct ? LOAD_BYTES : LOAD_BYTES / LOADS_AT_ONCE;
     bytes = round_up(bytes, PAGE);
-    for (size_t at = 0; at < bytes; at += step) {
-        Read *read = &reads[at / step % LOADS_AT_ONCE];
+    for (size_t at = 0; at < bytes; at += LOAD_BYTES) {
+        Read *read = &reads[at / LOAD_BYTES % LOADS_AT_ONCE];
         flash_wait(flash, read);
-        read_prepare(read, file, offset + at, bytes - at < step ? bytes - at : step, into + at);
+        read_prepare(read, file, offset + at, bytes - at < LOAD_BYTES ? bytes - at : LOAD_BYTES, into + at);
         flash_submit(flash, read);
     }
     for (int i = 0; i < LOADS_AT_ONCE; i++) flash_wait(flash, &reads[i]);

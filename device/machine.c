@@ -1,12 +1,13 @@
 #include "machine.h"
 
-bool machine_start(Machine *machine, const Plan *plan, Fault *fault) {
+bool machine_start(Machine *machine, const Plan *plan, bool direct, Fault *fault) {
     *machine = (Machine){.budget = budget_create(plan->memory_bytes, plan->threads), .threads = plan->threads};
     if (!(machine->kernels = kernels_select(plan->kernels)))
         return fail(fault, FAULT_PLAN, "This CPU cannot run the %s kernels. Set the plan's kernels to auto.",
                     plan->kernels);
     return TAKE(&machine->budget, machine->timeline.events, TIMELINE_EVENTS, fault) &&
-           (machine->pool = pool_create(plan->threads, fault)) && (machine->flash = flash_create(plan->io, fault));
+           (machine->pool = pool_create(plan->threads, fault)) &&
+           (machine->flash = flash_create(direct ? plan->io : IO_BUFFERED, fault));
 }
 
 void machine_stop(Machine *machine) {

@@ -16,6 +16,7 @@ typedef struct {
     Timeline timeline;
 } Machine;
 
+// `direct` says whether reads will bypass the page cache.
 // Call `machine_stop` whether or not this succeeds. Stopping frees all that models took from the budget.
-bool machine_start(Machine *machine, const Plan *plan, Fault *fault);
+bool machine_start(Machine *machine, const Plan *plan, bool direct, Fault *fault);
 void machine_stop(Machine *machine);

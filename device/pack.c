@@ -66,6 +66,7 @@ static void parse_manifest(Pack *pack, const Json *json, const char *path, Fault
     Fields fields = {json, fault, FAULT_PACK, path, FIX};
     if (field_integer(fields, "version", 1, INT32_MAX) > PACK_VERSION)
         fail(fault, FAULT_PACK, "%s is in a newer format than this runtime reads. Upgrade powerinfer2_lab.", path);
+    snprintf(pack->id, sizeof pack->id, "%s", field_string(fields, "id"));
     pack->config = parse_config(field_object(fields, "config"));
     pack->format = parse_format(fields, "quant", false);
     pack->embedding_format = parse_format(fields, "embedding_quant", false);

@@ -17,6 +17,7 @@ typedef struct {
 } TensorFile;
 
 typedef struct {
+    char id[32];
     Config config;
     Format format, embedding_format, predictor_format;
     PredictorKind predictor;

@@ -83,7 +83,7 @@ static State run_stage(Pipeline *pipeline, Job *job, State state, int thread) {
 // ---- The schedule. These run under the lock. ----
 
 // The three schedules differ only here and in when reads may start. The matrix schedule puts a barrier after the
-// predictions and after the gates; the serial one also waits for every read.
+// predictions and after the gates; the serial one also waits for all the reads of a stage.
 static bool is_ready(const Pipeline *pipeline, const Job *job) {
     Schedule schedule = pipeline->plan->schedule;
     if (job->state == TO_PREDICT) return true;
@@ -91,7 +91,9 @@ static bool is_ready(const Pipeline *pipeline, const Job *job) {
     if ((job->state != TO_GATE && job->state != TO_REST) || job->pending) return false;
     if (schedule == SCHEDULE_CLUSTER) return true;
     if (pipeline->admitted < pipeline->cold_count || (job->state == TO_REST && pipeline->gates_left)) return false;
-    return schedule == SCHEDULE_MATRIX || loader_idle(&pipeline->residency.loader);
+    for (int i = 0; schedule == SCHEDULE_SERIAL && i < pipeline->cold_count; i++)
+        if (pipeline->jobs[i].state == job->state && pipeline->jobs[i].pending) return false;
+    return true;
 }
 
 // Predictions come first, because they start reads. So do the first jobs in the list, which come next.

@@ -1,13 +1,25 @@
 #include "protocol.h"
 #include <poll.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { MAX_LINE = 1 << 17, MAX_PAYLOAD = 1 << 24 };
+enum { MAX_LINE = 1 << 17, MAX_PAYLOAD = 1 << 24, GRACE_S = 4 };
+
+// Requests notice the end of the input between passes. This ends a runtime that is stuck, say on a dead disk.
+static void *exit_after_hangup(void *unused) {
+    struct pollfd input = {.fd = STDIN_FILENO};
+    while (poll(&input, 1, -1) < 0) continue;
+    sleep(GRACE_S);
+    _exit(EXIT_FAILURE);
+    return unused;
+}
 
 void protocol_open(void) {
+    pthread_t watchdog;
+    if (!pthread_create(&watchdog, NULL, exit_after_hangup, NULL)) pthread_detach(watchdog);
     setvbuf(stdin, NULL, _IONBF, 0); // or `request_waiting` would miss what stdio had read ahead
     signal(SIGPIPE, SIG_IGN);        // a client that has gone shows as the end of the input
 }

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['pages', 'fixed_bytes', 'predictor_bytes', 'buffer_bytes', 'memory_map', 'needed_bytes', 'spread', 'holding',
-           'starting_plan', 'fit', 'make_plan']
+           'starting_plan', 'fit', 'refit', 'make_plan']
 
 # %% ../nbs/13_budget.ipynb #47c370a4
 import math
@@ -34,7 +34,7 @@ def fixed_bytes(pack: Pack) -> int:
 def predictor_bytes(pack: Pack, plan: Plan) -> int:
     "What sparse mode keeps in order to choose neurons."
     total, neurons = 0, pack.config.neurons
-    for layer, hot in enumerate(plan.hot if plan.mode == "sparse" else ()):
+    for layer, hot in enumerate(plan.hot if plan.mode == "sparse" and pack.predictor else ()):
         for part in "fc1", "fc2", "bias", "gate", "up", "norms":
             if hot < neurons and (spec := pack.files[PREDICTORS].specs.get(ffn_tensor(layer, part))):
                 skipped = hot * spec.shape[1] if part in ("fc2", "gate", "up") else 0
@@ -126,9 +126,8 @@ def starting_plan(pack: Pack, chosen: dict[str, Any]) -> Plan:
         "threads": settings.threads or core_count(),
     }
     if chosen.get("mode") == "sparse":
-        if not pack.predictor:
-            raise PlanError(f"Sparse mode needs predictors, and {pack.label} has none. Calibrate the pack first.")
-        defaults |= {name: pack.predictor[name] for name in ("hot", "thresholds")}
+        # Without a calibration, the plan can still serve the reference and a predictor of your own.
+        defaults |= {name: (pack.predictor or {}).get(name, defaults["resident"]) for name in ("hot", "thresholds")}
     plan = Plan(pack.id, 1, **defaults | chosen)
     plan.check(pack)
     size = max(STRIP, min(MiB // pack.bundle_bytes, config.neurons // (3 * plan.threads), 4096) // STRIP * STRIP)
@@ -143,9 +142,11 @@ def starting_plan(pack: Pack, chosen: dict[str, Any]) -> Plan:
 def fit(pack: Pack, plan: Plan, budget: int, chosen: dict[str, Any]) -> Plan:
     "`plan` with as many neurons in memory as `budget` allows."
     everything = pack.config.layers * pack.config.neurons
-    whole = holding(pack, replace(plan, stream_clusters=chosen.get("stream_clusters", 1)), everything, chosen)
-    if needed_bytes(pack, whole) <= budget and sum(whole.resident) == everything:
-        return replace(whole, memory_bytes=budget)
+    # With every neuron in memory nothing streams, so the buffers for that can go if they are all that is in the way.
+    for ahead in plan.stream_clusters, chosen.get("stream_clusters", 1):
+        whole = holding(pack, replace(plan, stream_clusters=ahead), everything, chosen)
+        if needed_bytes(pack, whole) <= budget and sum(whole.resident) == everything:
+            return replace(whole, memory_bytes=budget)
     lean = replace(
         plan, batch=chosen.get("batch", min(8, plan.batch)), stream_clusters=chosen.get("stream_clusters", 2)
     )
@@ -161,6 +162,11 @@ def fit(pack: Pack, plan: Plan, budget: int, chosen: dict[str, Any]) -> Plan:
     )
 
 
+def refit(pack: Pack, plan: Plan) -> Plan:
+    "`plan` with its two regions sized afresh for its budget, and all else kept."
+    return fit(pack, plan, plan.memory_bytes, {"batch": plan.batch, "stream_clusters": plan.stream_clusters})
+
+# %% ../nbs/13_budget.ipynb #777310f7
 def make_plan(pack: Pack, memory: str | int | None = None, *, offload: float | None = None, **settings: Any) -> Plan:
     """A plan that runs `pack` within `memory`, or that leaves the share `offload` of its FFN on flash.
 
@@ -168,8 +174,8 @@ def make_plan(pack: Pack, memory: str | int | None = None, *, offload: float | N
     chosen = {name: value for name, value in settings.items() if value is not None}
     plan, everything = starting_plan(pack, chosen), pack.config.layers * pack.config.neurons
     if offload is not None:
-        if memory is not None or not 0 <= offload <= 1:
-            raise PlanError("Give either a budget, or a share from 0% to 100% to leave on flash, but not both.")
+        if memory is not None or not (isinstance(offload, int | float) and 0 <= offload <= 1):
+            raise PlanError("Give either a budget, or a share from 0 to 1 (100%) to leave on flash, but not both.")
         plan = holding(pack, plan, round((1 - offload) * everything), chosen)
         return replace(plan, memory_bytes=needed_bytes(pack, plan))
     if (memory := load_settings().memory if memory is None else memory) not in (None, "auto"):

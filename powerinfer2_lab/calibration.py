@@ -39,7 +39,7 @@ from .sparsity import BATCH_SIZES, Profile, firing_mask, tally
 from .support.config import ModelConfig
 from .support.display import notify, progress
 from .support.errors import InputError
-from .support.files import read_text, shipped, workspace
+from .support.files import as_path, read_text, shipped, workspace
 from powerinfer2_lab.support.pack import (
     FFN,
     FIXED,
@@ -55,6 +55,7 @@ from powerinfer2_lab.support.pack import (
 from .support.plan import STRIP
 from .support.settings import cache_folder
 from .support.tensors import Floats, TensorFile, write_arrays, write_tensors
+from .support.tokenizer import expect_text
 
 # %% ../nbs/16_calibration.ipynb #b3bcdad4
 LENGTH = 256
@@ -233,7 +234,7 @@ def calibrated_folder(pack: Pack) -> Path:
 def write_calibrated(pack: Pack, folder: Path, text: str | None, sequences: int, targets: Targets, recipe: str) -> Pack:
     "Do whatever the work folder of `recipe` shows to be left, and write the result to `folder`."
     rows = None if text is None else given_text(pack, text, sequences)
-    check_destination(folder, 3 * pack.nbytes // 2)
+    check_destination(folder, pack.name, 3 * pack.nbytes // 2)
     notify(f"Calibrating {pack.label} on {sequences * LENGTH if rows is None else rows.size} tokens.")
     with workspace(cache_folder("calibrating", pack.name, recipe)) as work:
         if rows is None and not (work / "text").exists():
@@ -259,9 +260,10 @@ def calibrate(
 ) -> Pack:
     "A copy of `pack` for sparse mode, from up to `tokens` of `text`, or of the model's own. Call again to resume."
     expect_pack(pack)
+    expect_text("" if text is None else text)
     if not (0 < recall < 1 and 0 < share < 1 and (tokens is None or tokens >= 4 * LENGTH)):
         raise InputError(f"Give a recall and a share between 0 and 1, and at least {4 * LENGTH} tokens.")
-    folder = Path(out).expanduser().resolve() if out else calibrated_folder(pack)
+    folder = as_path(out).resolve() if out else calibrated_folder(pack)
     recipe = hashlib.sha256(repr((pack.id, text, tokens, recall, share)).encode()).hexdigest()[:16]
     # A network has to be trained, and needs far more text than a profile and a threshold do.
     sequences = (tokens or (8192 if pack.config.activation == "silu" else 65536)) // LENGTH

@@ -13,24 +13,26 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from .budget import make_plan, needed_bytes
+from .budget import make_plan, needed_bytes, refit
 from .support.client import Connection, Launcher, Message, runtime_command
 from .support.display import echo_text, notify, progress
 from .support.errors import InputError, PlanError
 from .support.pack import Pack
-from .support.plan import Plan
+from .support.plan import Plan, expect_plan
 from .support.sampling import Sampling, SamplingOptions
 from .support.settings import load_settings
 from .support.sizes import format_size
 from .support.stats import Run, stats_from
 from .support.tensors import Floats
 from .support.timeline import RuntimeTimeline
-from .support.tokenizer import TextStream
+from .support.tokenizer import TextStream, checked_ids
 
 # %% ../nbs/14_device.ipynb #7846bdfa
 def check_fits(pack: Pack, plan: Plan) -> None:
     "Raise unless `plan` suits `pack` and keeps to its own budget, which a plan edited by hand may not."
-    plan.check(pack)
+    expect_plan(plan, pack)
+    if plan.mode == "sparse" and not pack.predictor:
+        raise PlanError(f"Sparse mode needs predictors, and {pack.label} has none. Calibrate the pack first.")
     if (needed := needed_bytes(pack, plan)) > plan.memory_bytes:
         raise PlanError(
             f"The plan needs {format_size(needed)}, but its budget is {format_size(plan.memory_bytes)}. "
@@ -71,10 +73,14 @@ class LoadedModel:
 
     def resize(self, plan: Plan) -> None:
         "Take the budget and the regions' sizes from `plan`, keeping the conversation and what still fits of the cache."
+        expect_plan(plan, self.pack)
         resized = replace(
             self.plan, memory_bytes=plan.memory_bytes, resident=plan.resident, cold_neurons=plan.cold_neurons
         )
-        check_fits(self.pack, resized)
+        if (
+            needed_bytes(self.pack, resized) > plan.memory_bytes
+        ):  # our buffers are larger than those that `plan` counted on
+            resized = refit(self.pack, resized)
         self.connection.call("resize", plan=resized.as_json())
         self.plan = resized
 
@@ -157,8 +163,8 @@ class Runtime(LoadedModel):
         self, prompt: str | Sequence[int], *, raw: bool = False, **options: Unpack[SamplingOptions]
     ) -> Generator[str, None, None]:
         "The answer to `prompt`, piece by piece. `raw` skips the chat template, as does a prompt of token ids."
-        tokens = self.pack.tokenizer.encode_prompt(prompt, raw) if isinstance(prompt, str) else list(prompt)
-        return self._stream(tokens, Sampling.of(options))
+        tokens = self.pack.tokenizer.encode_prompt(prompt, raw) if isinstance(prompt, str) else prompt
+        return self._stream(checked_ids(tokens, self.pack.config.vocab), Sampling.of(options))
 
     def generate(
         self,

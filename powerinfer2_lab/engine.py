@@ -23,10 +23,11 @@ from .quant import decode_rows, format_of, runtime_rounding
 from .support.display import progress
 from .support.errors import InputError, PlanError
 from .support.pack import FIXED, Pack
-from .support.plan import Plan
+from .support.plan import Plan, expect_plan
 from .support.sampling import Sampling, SamplingOptions
 from .support.tensors import Floats
 from .support.timeline import ALL_THREADS, NO_CLUSTER, Event, Timeline
+from .support.tokenizer import checked_ids
 from .support.trace import Masks
 
 # %% ../nbs/12_engine.ipynb #d14d0ba5
@@ -64,7 +65,7 @@ class ForwardPass:
     def __init__(
         self, pack: Pack, plan: Plan, predictor: Predictor | None = None, policy: CachePolicy | None = None
     ) -> None:
-        plan.check(pack)
+        expect_plan(plan, pack)
         self.pack, self.plan, self.config, self.rounding = pack, plan, pack.config, runtime_rounding(pack.quant)
         if plan.mode == "exact" and (predictor is not None or policy is not None):
             raise PlanError("Exact mode uses neither a predictor nor a cache policy. Make a plan with mode='sparse'.")
@@ -108,7 +109,7 @@ class ForwardPass:
             )
         if sparse:
             self.pipeline.store.cache.cold.next_token()
-        rows = self.pack.files[FIXED]["embedding"][list(tokens)]
+        rows = self.pack.files[FIXED]["embedding"][checked_ids(tokens, self.config.vocab)]
         residual = jnp.asarray(decode_rows(rows, format_of("embedding", self.pack.quant)))
         for index in range(self.config.layers):
             residual = self._layer(index, residual, self.predictor if sparse else None)
@@ -125,7 +126,9 @@ class Engine(ForwardPass):
     ) -> list[int]:
         "The ids of the answer to `prompt`. The options are those of the runtime's `generate`."
         sampling, tokenizer = Sampling.of(options), self.pack.tokenizer
-        tokens = tokenizer.encode_prompt(prompt, raw) if isinstance(prompt, str) else list(prompt)
+        tokens = (
+            tokenizer.encode_prompt(prompt, raw) if isinstance(prompt, str) else checked_ids(prompt, self.config.vocab)
+        )
         draws, stops = uniforms(sampling.seed), () if sampling.ignore_eos else tokenizer.stop_tokens
         self.reset()
         made = [sample(self.forward(tokens)[-1], sampling, next(draws))]

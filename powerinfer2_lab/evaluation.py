@@ -24,9 +24,10 @@ from .support.client import Launcher
 from .support.display import ShownAsTable, Table, progress
 from .support.errors import InputError
 from .support.pack import Pack
-from .support.plan import Plan
+from .support.plan import Plan, expect_plan
 from .support.sizes import format_size
 from .support.tensors import Floats
+from .support.tokenizer import expect_text
 
 # %% ../nbs/17_evaluation.ipynb #364ec4dd
 Chunks = NDArray[np.int64]
@@ -133,7 +134,8 @@ def evaluate(
     A `predictor` of your own runs in the reference instead, and is compared with exact mode."""
     if against not in (None, "exact") and (against != "unquantized" or predictor is not None):
         raise InputError(f"Cannot compare with {against!r} here. Choose exact, or, without a predictor, unquantized.")
-    plan = plan or make_plan(pack)
+    expect_plan(plan := plan or make_plan(pack), pack)
+    expect_text(text)
     chunks = cut_chunks(pack, text, tokens, plan.context)
     if predictor is not None:
         found, count = (

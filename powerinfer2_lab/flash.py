@@ -22,6 +22,7 @@ from .support.checkpoint import Checkpoint, is_current, source_name
 from .support.config import ModelConfig, Weights
 from .support.display import notify, progress
 from .support.errors import InputError, ModelError
+from .support.files import as_path
 from powerinfer2_lab.support.pack import (
     FFN,
     FIXED,
@@ -125,7 +126,7 @@ def pack_checkpoint(checkpoint: Checkpoint, folder: Path, quant: str = "q4_0") -
     "Download `checkpoint` if need be, and write it to `folder` as a pack."
     size, download = pack_bytes(checkpoint.config, quant), checkpoint.download_bytes
     manifest = describe(checkpoint.name, checkpoint.config, quant, checkpoint.tokenizer)
-    check_destination(folder, size)
+    check_destination(folder, checkpoint.name, size)
     cost = f"{format_size(download) if download else 'nothing'} to download, {format_size(size)} to write"
     notify(f"Preparing {checkpoint.name} in {quant}: {cost}.")
     checkpoint.fetch()
@@ -168,7 +169,7 @@ def prepare(model: str | Path | Pack, out: str | Path | None = None, quant: str 
             raise InputError(f"This pack is already in {pack.quant}. To get {quant}, prepare its checkpoint.")
         return copy_pack(pack, Path(out)) if out else pack
     quant = quant or "q4_0"
-    folder = Path(out).expanduser().resolve() if out else cache_folder("packs", source_name(model), quant)
+    folder = as_path(out).resolve() if out else cache_folder("packs", source_name(model), quant)
     return find_or_make(
         folder,
         wanted=lambda pack: pack.quant == quant and is_current(pack.source, model),

@@ -42,6 +42,8 @@ class Predictor(Protocol):
 
 def ask(predictor: Predictor, layer: int, x: Array, neurons: int, hot: int = 0) -> Masks:
     "`predictor`'s mask for `x`, checked, and with the first `hot` neurons added, which are always computed."
+    if not (hasattr(predictor, "predict") and hasattr(predictor, "nbytes")):
+        raise InputError(f"{type(predictor).__name__} is not a predictor. Give it `predict` and `nbytes`.")
     rows = x.reshape(-1, x.shape[-1])
     mask = np.asarray(predictor.predict(layer, rows))
     if mask.shape != (len(rows), neurons) or mask.dtype != bool:

@@ -24,10 +24,11 @@ from .support.client import Launcher, runtime_command
 from .support.display import ShownAsTable, Table, progress
 from .support.errors import InputError, PlanError
 from .support.pack import Pack
-from .support.plan import Plan
+from .support.plan import Plan, expect_plan
 from .support.settings import load_settings
 from .support.stats import Stats, stats_from
 from .support.timeline import RuntimeTimeline, Timeline
+from .support.tokenizer import checked_ids
 from .support.trace import Masks, Trace
 
 # %% ../nbs/18_research.ipynb #9ef33fc2
@@ -40,12 +41,12 @@ def trace(
     policy: CachePolicy | None = None,
 ) -> Trace:
     "The masks and evictions of decoding `text`, as far as the context allows. By default the pack and the plan decide."
+    expect_plan(plan, pack)
     if plan.mode != "sparse":
         raise PlanError("In exact mode there is nothing to trace. Make a plan with mode='sparse'.")
-    plan.check(pack)
-    tokens = np.array((pack.tokenizer.encode(text) if isinstance(text, str) else list(text))[: plan.context], np.int32)
-    if not tokens.size or tokens.min() < 0 or tokens.max() >= pack.config.vocab:
-        raise InputError("There is nothing to trace. Give some text, or token ids from the pack's vocabulary.")
+    ids = checked_ids(pack.tokenizer.encode(text) if isinstance(text, str) else text, pack.config.vocab)
+    if not (tokens := np.array(ids[: plan.context], np.int32)).size:
+        raise InputError("There is nothing to trace. Give some text.")
     chooser, masks = pack_predictor(pack, plan) if predictor is None else predictor, []
 
     def choose(index: int, layer: Layer, x: Array) -> Masks:
@@ -104,6 +105,9 @@ class Replay(ShownAsTable):
 
 def replay(pack: Pack, plan: Plan, recorded: Trace, device: str | None = None, launcher: Launcher = None) -> Replay:
     "Time the decisions in `recorded` on the runtime."
+    expect_plan(plan, pack)
+    if not isinstance(recorded, Trace):
+        raise InputError("That is not a trace. Record one with `trace`, or read a file with `Trace.load`.")
     command, count = runtime_command(device or load_settings().device, launcher), len(recorded.masks)
     with Replayer(pack, plan, recorded, command) as runtime, progress("Replaying", count, "tok") as bar:
         counters = [runtime.counters()]

@@ -10,14 +10,27 @@ from powerinfer2_lab.bench.gguf_file import write_gguf
 from powerinfer2_lab.bench.race import race
 from powerinfer2_lab.bench.synthetic import synthesize
 from powerinfer2_lab.flash import PackWeights
+from powerinfer2_lab.support.errors import DeviceError
 from powerinfer2_lab.support.reports import report_tables
 
 
 def test_races_alternate_and_take_medians():
     order, speeds = [], iter([1, 10, 9, 30, 2, 20])
     contenders = {name: lambda name=name: order.append(name) or {"decode_tok_s": next(speeds)} for name in "ab"}
-    results = race(contenders, 3)
+    results, _ = race(contenders, 3)
     assert "".join(order) == "ababab" and [results[name]["decode_tok_s"] for name in "ab"] == [2, 20]
+
+
+def test_a_contender_that_dies_does_not_take_the_others_results():
+    def killed():
+        raise DeviceError("killed")
+
+    results, failures = race({"a": killed, "b": lambda: {"decode_tok_s": 1}}, 2)
+    assert list(results) == ["b"] and failures == {"a": "killed"}
+
+
+def test_a_model_that_fits_is_not_raced_under_a_cap(tiny):
+    assert not suites.Bench(tiny, pl.make_plan(tiny, context=32), 1).short_of_memory
 
 
 def test_ratios_are_to_the_peer_at_its_best(tiny, monkeypatch):

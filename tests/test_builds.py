@@ -48,18 +48,7 @@ def test_sanitizers_find_nothing(sanitized, sparse_tiny, sparse_awkward, held_ou
         with pl.launch(pack, plans[0], launcher=launcher) as runtime:
             runtime.generate(held_out[:60], max_tokens=12, temperature=1, top_p=0.9)
             for plan in reversed(plans):
-                runtime.resize(
-                    pl.make_plan(
-                        pack,
-                        plan.memory_bytes + 2**20,
-                        threads=3,
-                        context=64,
-                        cluster_neurons=64,
-                        resident=plan.resident,
-                        cold_neurons=plan.cold_neurons,
-                        **settings,
-                    )
-                )
+                runtime.resize(plan)
                 runtime.forward(chain(range(1, 9)), 8, sparse=True)
             next(runtime.stream("import ", ignore_eos=True))
         assert runtime.connection.process.returncode == 0

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import powerinfer2_lab as pl
@@ -64,6 +65,34 @@ def test_a_changed_checkpoint_or_format_never_reuses_a_pack(folder):
     assert pl.prepare(folder).id == first.id != pl.prepare(folder, quant="q8_0").id
     edit_config(folder, rope_theta=123.0)
     assert pl.prepare(folder).config.rope_theta == 123
+
+
+def test_another_models_pack_is_never_replaced(folder, copy):
+    with pytest.raises(pl.LabError, match="holds a pack of tiny"):
+        pl.prepare(folder, out=copy.path)
+    assert pl.Pack(copy.path).id == copy.id
+
+
+def test_a_pack_that_has_been_replaced_is_not_run_under_its_old_description(copy):
+    plan = pl.make_plan(copy)
+    pl.prepare("tiny", out=copy.path, quant="q8_0")
+    for start in pl.launch, pl.Engine:
+        with pytest.raises(pl.LabError, match=r"Open (it|the pack) again"):
+            start(copy, plan)
+
+
+def test_a_copy_is_checked_even_if_it_keeps_the_files_times(copy, tmp_path):
+    damaged = shutil.copytree(copy.path, tmp_path / "copied") / "ffn.safetensors"
+    overwrite(damaged, 100_000, b"\x01\x02\x03")
+    shutil.copystat(copy.path / damaged.name, damaged)
+    with pytest.raises(pl.LabError, match="fails its checksum"):
+        pl.Pack(damaged.parent)
+
+
+def test_saving_through_a_link_keeps_the_link(tiny, tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "plan.json")
+    pl.make_plan(tiny, context=np.int64(32)).save(tmp_path / "link")
+    assert (tmp_path / "link").is_symlink() and pl.Plan.load(tmp_path / "plan.json").context == 32
 
 
 def test_other_files_are_never_replaced(tmp_path):
@@ -134,9 +163,8 @@ def test_falls_back_and_says_so_where_direct_reads_fail(tiny, tmp_path, capsys):
         ({"context": 9999}, "allows a context of 512"),
         ({"threads": 0}, "threads cannot be 0"),
         ({"mode": "fast"}, "mode cannot be"),
-        ({"mode": "sparse"}, "Calibrate"),
         ({"treads": 2}, "not a setting"),
-        ({"offload": 2}, "share from 0%"),
+        ({"offload": 2}, "share from 0"),
         ({"resident": (1, 2, 3, 4)}, "multiples of 64"),
     ],
 )
@@ -150,6 +178,8 @@ def test_bad_launches(tiny, smol, monkeypatch):
     cases = {
         "another pack": lambda: pl.launch(smol, plan),
         "but its budget is": lambda: pl.launch(tiny, replace(plan, memory_bytes=1000)),
+        "Calibrate": lambda: pl.launch(tiny, pl.make_plan(tiny, mode="sparse")),
+        "is not a plan": lambda: pl.launch(tiny, "plan.json"),
         "not a device": lambda: pl.launch(tiny, plan, "toaster"),
         "Cannot start": lambda: pl.launch(tiny, plan, launcher="no-such-launcher"),
         r"status 3 \(broken\)": lambda: pl.launch(tiny, plan, launcher="sh -c 'echo broken >&2; exit 3'"),
@@ -171,6 +201,7 @@ def test_bad_requests_leave_the_runtime_usable(tiny):
             "The prompt has 0": lambda: runtime.generate(""),
             "more with --context": lambda: runtime.generate("x = 1\n" * 50),
             "vocabulary": lambda: runtime.generate([99_999]),
+            "-1 is not": lambda: runtime.generate([-1]),
             "temperature cannot be": lambda: runtime.generate("x", temperature=float("nan")),
             "not an option": lambda: runtime.generate("x", temp=1),
             "no chat template": lambda: runtime.chat("x"),
@@ -193,7 +224,9 @@ def test_the_runtime_checks_a_pack_for_itself(copy):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_settings_and_plans_as_people_save_them(tiny, tmp_path, monkeypatch, encoding):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "settings.ini").write_bytes('[Lab]\r\nContext = 64 ; short\r\n  memory = "20 mb"\r\n'.encode(encoding))
+    (tmp_path / "settings.ini").write_bytes(
+        '[other]\r\nlist =\r\n  a\r\n  b\r\n[Lab]\r\nContext = 64 ; short\r\n  memory = "20 mb"\r\n'.encode(encoding)
+    )
     plan = pl.make_plan(tiny)
     assert (plan.context, plan.memory_bytes, load_settings().device) == (64, 20_000_000, "local")
     (tmp_path / "plan.json").write_bytes(json.dumps(plan.as_json(), indent=2).replace("\n", "\r\n").encode(encoding))

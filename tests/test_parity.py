@@ -8,7 +8,6 @@ import pytest
 from building import ROOT, build_runtime
 
 import powerinfer2_lab as pl
-from powerinfer2_lab.budget import needed_bytes
 from powerinfer2_lab.device import chain
 from powerinfer2_lab.flash import describe, write_weights
 from powerinfer2_lab.support.checkpoint import Checkpoint
@@ -136,11 +135,11 @@ def test_both_engines_generate_the_same_text(sparse_tiny, mode):
 
 def test_resizing_keeps_the_sequence_and_the_logits(awkward):
     pack = pl.prepare(awkward)
-    plans = [pl.make_plan(pack, offload=share) for share in (0.5, 0, 1, 0.3)]
+    plans = [pl.make_plan(pack, offload=share, stream_clusters=n) for share, n in [(0.5, 4), (0, 1), (1, 4), (0.3, 2)]]
     with pl.launch(pack, plans[0]) as runtime:
         found = []
         for index, plan in enumerate(plans):
-            runtime.resize(replace(plan, memory_bytes=needed_bytes(pack, plan)))
+            runtime.resize(plan)
             found.append(runtime.forward(chain(TOKENS[10 * index : 10 * index + 10], 10 * index), 10))
             assert runtime.counters()["held_bytes"] <= plan.memory_bytes
     assert np.array_equal(np.concatenate(found), logits_of(pack, plans[0], 41)[:40])

@@ -84,7 +84,8 @@ def test_a_stream_that_is_left_unfinished_does_not_disturb_the_next(runtime):
     left = runtime.stream("Count for ever.", ignore_eos=True)
     next(left)
     assert runtime.generate("Hello", max_tokens=6).tokens == expected
-    left.close()
+    with pytest.raises(pl.LabError, match="cut this answer short"):
+        list(left)
     assert runtime.generate("Hello", max_tokens=6).tokens == expected
 
 

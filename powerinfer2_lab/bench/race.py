@@ -90,19 +90,26 @@ def ours(pack: Pack, plan: Plan, work: Workload) -> Contender:
     return measure
 
 
-def race(contenders: Mapping[str, Contender], runs: int) -> dict[str, dict[str, Any]]:
-    "Each contender's median figures over `runs` alternating runs, and every run's decode speed."
+def race(contenders: Mapping[str, Contender], runs: int) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
+    "Each contender's medians over `runs` alternating runs, with every decode speed; and why any did not finish."
     results: dict[str, list[Figures]] = {name: [] for name in contenders}
+    failures = {}
     with progress("Racing", runs * len(contenders), "run") as bar:
-        for _ in range(runs):
-            for name, contender in contenders.items():
-                results[name].append(contender())
-                bar.update()
-    return {
-        name: {key: median(run[key] for run in figures) for key in figures[0]}
-        | {"decode_runs_tok_s": [run["decode_tok_s"] for run in figures]}
-        for name, figures in results.items()
+        for name in runs * list(contenders):
+            try:
+                if name in results:
+                    results[name].append(contenders[name]())
+            except DeviceError as error:
+                failures[name] = str(error)
+                del results[name]
+            bar.update()
+    medians = {
+        name: {key: median(run[key] for run in all_runs) for key in all_runs[0]} for name, all_runs in results.items()
     }
+    speeds = {
+        name: {"decode_runs_tok_s": [run["decode_tok_s"] for run in all_runs]} for name, all_runs in results.items()
+    }
+    return {name: medians[name] | speeds[name] for name in results}, failures
 
 # %% ../../nbs/bench/race.ipynb #417a3811
 def describe_peer() -> dict[str, Any]:

@@ -16,7 +16,7 @@ from ..budget import make_plan
 from ..calibration import threshold_for
 from ..device import launch
 from ..evaluation import cut_chunks, runtime_logits, score_runtime
-from ..support.errors import DeviceError, InputError
+from ..support.errors import DeviceError, InputError, LabError
 from ..support.host import describe_host, free_memory
 from ..support.pack import PROFILE, Pack
 from ..support.plan import Plan
@@ -35,7 +35,7 @@ class Bench:
             raise InputError(f"A benchmark cannot have {runs} runs. Ask for 1 or more.")
         self.pack, self.plan, self.runs = pack, plan, runs
         self.everything = self.variant(offload=0)
-        self.short_of_memory = plan.memory_bytes < self.everything.memory_bytes
+        self.short_of_memory = sum(plan.resident) < sum(self.everything.resident)
         work = Workload.for_plan(pack, plan)
         self.report: Report = {
             "model": pack.label,
@@ -77,7 +77,7 @@ class Bench:
                 raise DeviceError("it is raced only in q4_0")
             self.report["peer"] = describe_peer()
             return peers(peer_model(self.pack), work)
-        except DeviceError as reason:
+        except LabError as reason:
             if (note := f"llama.cpp is left out: {reason}.") not in self.report["notes"]:
                 self.report["notes"].append(note)
             return {}
@@ -86,11 +86,15 @@ class Bench:
         "Race `plans`, under a cap of the budget if they are `short` of memory, and add the results to the report."
         work = Workload.for_plan(self.pack, self.plan, self.cap() if short else None)
         contenders = self.peers(work) if with_peer and (work.cap or not short) else {}
-        results = race(contenders | {name: ours(self.pack, plan, work) for name, plan in plans.items()}, self.runs)
-        for name in plans:
+        results, failures = race(
+            contenders | {name: ours(self.pack, plan, work) for name, plan in plans.items()}, self.runs
+        )
+        self.report["notes"] += [f"{name} did not finish: {reason}" for name, reason in failures.items()]
+        finished = [peer for peer in contenders if peer in results]
+        for name in plans.keys() - failures:
             results[name]["least_io_wait_share"] = least_wait(results[name], self.report["limits"])
-            for phase in ("prefill", "decode") if contenders else ():
-                best = max(results[peer][f"{phase}_tok_s"] for peer in contenders)
+            for phase in ("prefill", "decode") if finished else ():
+                best = max(results[peer][f"{phase}_tok_s"] for peer in finished)
                 results[name][f"{phase}_ratio"] = results[name][f"{phase}_tok_s"] / best
         title = (
             f"{format_size(self.plan.memory_bytes)} {'hard cap' if work.cap else 'budget'}" if short else "in memory"

@@ -8,6 +8,7 @@ __all__ = ['SHAPES', 'CONSTANT', 'SIGNAL_RANK', 'OFFSET_MEAN', 'OFFSET_DEVIATION
 
 # %% ../../nbs/bench/synthetic.ipynb #4ed55009
 import json
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -18,7 +19,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from ..budget import make_plan, needed_bytes
+from ..budget import make_plan
+from ..cache import SegmentedCache
 from ..device import chain, launch
 from ..flash import PackWeights, describe, encode_matrix, pack_bytes, write_weights
 from ..model import neuron_activations
@@ -27,10 +29,11 @@ from ..support.checkpoint import Checkpoint
 from ..support.config import ModelConfig
 from ..support.display import notify, progress
 from ..support.errors import InputError
-from ..support.files import read_json
-from ..support.pack import PREDICTORS, Pack, amend_pack, ffn_tensor, writing_pack
+from ..support.files import as_path, read_json
+from ..support.pack import PREDICTORS, Pack, amend_pack, ffn_tensor, find_or_make, writing_pack
 from ..support.sizes import format_size
 from ..support.tensors import Floats, Spec, write_tensors
+from ..support.trace import Masks
 
 # %% ../../nbs/bench/synthetic.ipynb #fd7871a0
 SHAPES = {"bamboo-7b": ModelConfig(32, 4096, 14336, 32, 8, 128, 32000, 4096, "drelu", tied_embeddings=False)}
@@ -93,41 +96,37 @@ class SyntheticWeights:
 # %% ../../nbs/bench/synthetic.ipynb #d9094eef
 def audit(pack: Pack, tokens: int = 256, watched: int = 32) -> dict[str, float]:
     "The share of neurons `firing`, the predictor's `recall` and `precision`, and the `lru_hit_rate`, while decoding."
-    config, half = pack.config, pack.config.layers * pack.config.neurons // 2
-    plan = make_plan(
-        pack, offload=1, mode="sparse", policy="lru", cold_neurons=max(half, config.neurons), context=tokens
+    config, plan = pack.config, make_plan(pack, offload=0.75, mode="sparse", context=tokens)
+    lru = SegmentedCache(
+        replace(plan, resident=plan.hot, cold_neurons=config.layers * config.neurons // 2), config.neurons
     )
-    taps: dict[tuple[str, int], list[bytes]] = {}
-    token, counters, seen = 1, [], set()
-    with (
-        launch(pack, replace(plan, memory_bytes=needed_bytes(pack, plan))) as runtime,
-        progress("Auditing", tokens, "tok") as bar,
-    ):
+    inputs, masks = deque[Floats](maxlen=watched), deque[Masks](maxlen=watched)
+    token, seen = 1, set()
+    with launch(pack, plan, "local") as runtime, progress("Auditing", tokens, "tok") as bar:
         for position in range(tokens):
             rows = np.array(chain([token], position), np.int32).tobytes()
-            *shown, logits, done = runtime.connection.call(
-                "forward", rows, rows=1, logits=1, sparse=True, taps=position >= tokens - watched
+            taps = runtime.connection.call("forward", rows, rows=1, logits=1, sparse=True, taps=True)
+            inputs.append(
+                np.array([np.frombuffer(t["payload"], np.float32) for t in taps if t.get("name") == "ffn_norm"])
             )
-            for tap in shown:
-                taps.setdefault((tap["name"], tap["layer"]), []).append(tap["payload"])
-            seen.add(token := int(np.frombuffer(logits["payload"], np.float32).argmax()))
-            counters.append((done["hits"], done["misses"]))
+            masks.append(np.array([np.frombuffer(t["payload"], bool) for t in taps if t.get("name") == "mask"]))
+            seen.add(token := int(np.frombuffer(taps[-2]["payload"], np.float32).argmax()))
+            if position == tokens // 2:
+                lru.cold.hits = lru.cold.misses = 0
+            hit_rate = lru.simulate(masks[-1][None])
             bar.update()
     counts = np.zeros(3)
     with progress("Checking the predictions", config.layers, "layer") as bar:
         for layer in range(config.layers):
-            x = jnp.asarray(np.frombuffer(b"".join(taps["ffn_norm", layer]), np.float32).reshape(watched, -1))
+            x = jnp.asarray([step[layer] for step in inputs])
             rows_of = {part: jnp.asarray(PackWeights(pack).tensor(f"layers.{layer}.{part}")) for part in ("gate", "up")}
             fired = np.asarray(neuron_activations(config, rows_of, x, runtime_rounding(pack.quant)) != 0)
-            predicted = np.frombuffer(b"".join(taps["mask", layer]), bool).reshape(watched, -1)
+            predicted = np.array([step[layer] for step in masks])
             counts += fired.mean(), predicted.mean(), (fired & predicted).mean()
             bar.update()
-    (fires, predictions, both), (hits, misses) = (
-        counts.tolist(),
-        np.subtract(counters[-1], counters[tokens // 2]).tolist(),
-    )
+    fires, predictions, both = counts.tolist()
     figures = {"firing": fires / config.layers, "recall": both / fires, "precision": both / predictions}
-    return figures | {"lru_hit_rate": hits / (hits + misses), "distinct_tokens": len(seen) / tokens}
+    return figures | {"lru_hit_rate": hit_rate, "distinct_tokens": len(seen) / tokens}
 
 # %% ../../nbs/bench/synthetic.ipynb #63ce7d54
 def _write_predictors(path: Path, weights: SyntheticWeights) -> None:
@@ -149,19 +148,12 @@ def _write_predictors(path: Path, weights: SyntheticWeights) -> None:
     )
 
 
-def synthesize(shape: str, out: str | Path, layers: int | None = None) -> Pack:
-    "Write a calibrated pack in one of `SHAPES` to `out`, with fewer `layers` if asked, and audit it."
-    if shape not in SHAPES:
-        raise InputError(f"{shape!r} is not a shape that this release can synthesize. Choose {', '.join(SHAPES)}.")
-    if layers is not None and not 1 <= layers <= SHAPES[shape].layers:
-        raise InputError(f"{shape} cannot have {layers} layers. Ask for 1 to {SHAPES[shape].layers}.")
-    config, folder = replace(SHAPES[shape], layers=layers or SHAPES[shape].layers), Path(out).expanduser().resolve()
+def _write_pack(folder: Path, name: str, config: ModelConfig) -> Pack:
     weights, tokenizer = SyntheticWeights(config), Checkpoint("tiny").tokenizer
     per_layer = {"hot": 0, "thresholds": THRESHOLD, "ranks": RANK}
     predictor = {"kind": "network", "quant": "q4_0"} | {
         key: [value] * config.layers for key, value in per_layer.items()
     }
-    name = shape if config == SHAPES[shape] else f"{shape} cut to {layers} layers"
     manifest = describe(name, config, "q4_0", tokenizer) | {"synthetic": True, "predictor": predictor}
     size = pack_bytes(config, "q4_0") + config.layers * (config.neurons + config.hidden) * row_bytes("q4_0", RANK)
     notify(f"Synthesizing {name}: {format_size(size)} to write.")
@@ -173,4 +165,19 @@ def synthesize(shape: str, out: str | Path, layers: int | None = None) -> Pack:
             f"Ġw{number}": number for number in range(len(words["model"]["vocab"]), config.vocab)
         }
         (draft / "tokenizer.json").write_text(json.dumps(words))
-    return amend_pack(pack := Pack(folder), predictor=predictor | {"audit": audit(pack)})
+    return Pack(folder)
+
+
+def synthesize(shape: str, out: str | Path, layers: int | None = None) -> Pack:
+    "Write a calibrated pack in one of `SHAPES` to `out`, with fewer `layers` if asked, and audit it."
+    if shape not in SHAPES:
+        raise InputError(f"{shape!r} is not a shape that this release can synthesize. Choose {', '.join(SHAPES)}.")
+    if layers is not None and not 1 <= layers <= SHAPES[shape].layers:
+        raise InputError(f"{shape} cannot have {layers} layers. Ask for 1 to {SHAPES[shape].layers}.")
+    config, folder = replace(SHAPES[shape], layers=layers or SHAPES[shape].layers), as_path(out).resolve()
+    name = shape if config == SHAPES[shape] else f"{shape} cut to {layers} layers"
+    pack = find_or_make(
+        folder, lambda found: found.synthetic and found.config == config, lambda: _write_pack(folder, name, config)
+    )
+    predictor = pack.predictor or {}
+    return pack if "audit" in predictor else amend_pack(pack, predictor=predictor | {"audit": audit(pack)})

@@ -6,18 +6,16 @@
 __all__ = ['COMMANDS', 'Outcome', 'pack_and_plan']
 
 # %% ../../nbs/cli/commands.ipynb #6a6a89a4
-import json
 import sys
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import asdict, fields
-from pathlib import Path
+from dataclasses import asdict, fields, replace
 from typing import Any, NamedTuple, cast
 
 from ..bench import suites
 from ..bench.gguf_file import write_gguf
 from ..bench.synthetic import synthesize
-from ..budget import make_plan, memory_map
+from ..budget import make_plan, memory_map, needed_bytes
 from ..calibration import calibrate, calibrated_folder
 from .doctor import examine
 from ..device import launch
@@ -26,7 +24,7 @@ from ..flash import PackWeights, prepare
 from ..support.checkpoint import default_model
 from ..support.display import Table, notify
 from ..support.errors import InputError
-from ..support.files import read_text, write_file
+from ..support.files import as_path, read_text
 from ..support.pack import Pack, usable_pack
 from ..support.plan import Plan
 from ..support.reports import report_tables
@@ -42,6 +40,12 @@ class Outcome(NamedTuple):
     data: dict[str, Any]
     tables: list[Table]
     status: int = 0
+
+    def about(self, pack: Pack) -> "Outcome":
+        "With the notes that every result from `pack` must carry."
+        notes = caveats(pack)
+        shown = [Table([], [("Note", note) for note in notes])] if notes else []
+        return Outcome(self.data | {"notes": notes}, [*self.tables, *shown], self.status)
 
 
 def pack_and_plan(options: Namespace, **defaults: Any) -> tuple[Pack, Plan]:
@@ -61,8 +65,11 @@ def pack_and_plan(options: Namespace, **defaults: Any) -> tuple[Pack, Plan]:
         pack = usable_pack(calibrated_folder(pack)) or calibrate(pack)
     if saved is None:
         return pack, make_plan(pack, **defaults | given)
-    if not given:
-        return pack, saved
+    edited = replace(saved, **{name: given[name] for name in ("context", "threads") if name in given})
+    same_regions = given.keys().isdisjoint({"memory", "offload"}) and options.mode in (None, saved.mode)
+    if not given or (same_regions and needed_bytes(pack, edited) <= edited.memory_bytes):
+        return pack, edited
+    notify(f"These options change what fits, so the regions and buffers of {options.plan} are sized afresh.")
     resized = {"pack", "memory_bytes", "resident", "cold_neurons", "stream_clusters", "batch"}
     kept = {name: value for name, value in asdict(saved).items() if name not in resized and value != ()}
     return pack, make_plan(pack, **kept | ({} if "offload" in given else {"memory": saved.memory_bytes}) | given)
@@ -94,14 +101,13 @@ def _calibrate(options: Namespace) -> Outcome:
 
 
 def _synth(options: Namespace) -> Outcome:
-    gguf = Path(options.gguf).expanduser().resolve() if options.gguf else None
-    if gguf and gguf.is_relative_to(Path(options.out).expanduser().resolve()):
+    gguf = as_path(options.gguf).resolve() if options.gguf else None
+    if gguf and gguf.is_relative_to(as_path(options.out).resolve()):
         raise InputError("A pack's folder holds only the pack. Put the GGUF file beside it.")
     pack = synthesize(options.shape, options.out, options.layers)
     if gguf:
         write_gguf(gguf, pack.label, PackWeights(pack), pack.tokenizer)
-    outcome = _described(pack)
-    return outcome._replace(tables=[*outcome.tables, Table([], [("Note", note) for note in caveats(pack)])])
+    return _described(pack).about(pack)
 
 
 def _plan(options: Namespace) -> Outcome:
@@ -148,10 +154,10 @@ def _chat(options: Namespace) -> Outcome:
 
 # %% ../../nbs/cli/commands.ipynb #67d031b0
 def _verify(options: Namespace) -> Outcome:
-    result = verify(*pack_and_plan(options), options.device, options.launcher)
-    return Outcome(
-        {"ok": result.ok, "stages": [stage._asdict() for stage in result.stages]}, [result.table()], int(not result.ok)
-    )
+    pack, plan = pack_and_plan(options)
+    result = verify(pack, plan, options.device, options.launcher)
+    data = {"ok": result.ok, "stages": [stage._asdict() for stage in result.stages], "model": pack.label}
+    return Outcome(data, [result.table()], int(not result.ok)).about(pack)
 
 
 def _eval(options: Namespace) -> Outcome:
@@ -165,7 +171,7 @@ def _eval(options: Namespace) -> Outcome:
         device=options.device,
         launcher=options.launcher,
     )
-    return Outcome(asdict(result), [result.table()])
+    return Outcome(asdict(result), [result.table()]).about(pack)
 
 
 def _bench(options: Namespace) -> Outcome:
@@ -175,8 +181,6 @@ def _bench(options: Namespace) -> Outcome:
         report = suites.tradeoff(bench, text)
     else:
         report = suites.ablation(bench) if options.ablation else suites.against_peer(bench, options.only)
-    if options.out:
-        write_file(options.out, json.dumps(report, indent=1) + "\n")
     return Outcome(report, report_tables(report))
 
 

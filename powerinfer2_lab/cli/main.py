@@ -14,18 +14,23 @@ from collections.abc import Sequence
 
 from .arguments import build_parser
 from ..support.errors import LabError
+from ..support.files import write_file
 
 # %% ../../nbs/cli/main.ipynb #3b6eb7ed
 def main(arguments: Sequence[str] | None = None) -> int:
     "Run one command. The status is 0 on success, 1 if a check failed, 2 for a mistake, and 130 if interrupted."
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding cannot
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # the tokenizer then names the problem
     try:
         options = build_parser().parse_args(arguments)
         from powerinfer2_lab.cli.commands import COMMANDS  # loads JAX, which a mistyped command should not wait for
 
         outcome = COMMANDS[options.command](options)
         print(json.dumps(outcome.data) if options.json else "\n\n".join(map(repr, outcome.tables)), flush=True)
+        if options.command == "bench" and options.out:  # after printing, so that a bad path loses nothing
+            write_file(options.out, json.dumps(outcome.data, indent=1) + "\n")
     except LabError as error:
         print(f"pi2lab: {error}", file=sys.stderr)
         return 2

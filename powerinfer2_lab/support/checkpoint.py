@@ -20,8 +20,8 @@ from . import hub
 from .config import Weights, config_from_json
 from .display import notify
 from .errors import ModelError
-from .files import read_json, shipped, write_file
-from .settings import load_settings
+from .files import as_path, read_json, shipped, write_file
+from .settings import cache_folder, load_settings
 from .tensors import Floats, Spec, TensorFile, write_tensors
 from .tokenizer import Tokenizer, load_tokenizer
 
@@ -69,7 +69,7 @@ def local_folder(model: str | Path) -> Path | None:
     "The folder of `model` on this machine: `tiny`, a path, or a finished download. Uses no network."
     if str(model) == "tiny":
         return shipped("data/tiny")
-    if (path := Path(model).expanduser()).exists():
+    if (path := as_path(model)).exists():
         return path.resolve()
     folder = hub.cached_folder(str(model))
     if folder and all((folder / file).exists() for file in [*_weight_files(folder), "tokenizer.json"]):
@@ -90,7 +90,7 @@ def fingerprint(folder: Path) -> str:
 # %% ../../nbs/support/checkpoint.ipynb #ee5c5523
 def source_name(model: str | Path) -> str:
     "A name by which `model` can be found again, from any working folder."
-    path = Path(model).expanduser()
+    path = as_path(model)
     return str(path.resolve()) if str(model) != "tiny" and path.exists() else str(model)
 
 
@@ -179,7 +179,7 @@ class Checkpoint:
 def default_model() -> str:
     "The model in `settings.ini`, or `tiny`, with a notice, if that needs a network and there is none."
     model = load_settings().model
-    if local_folder(model) is None:
+    if local_folder(model) is None and not cache_folder("packs", model, "q4_0").exists():
         try:
             hub.remote_size(model, "config.json")
         except hub.HubUnreachableError:

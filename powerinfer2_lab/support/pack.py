@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from .config import ModelConfig
 from .display import ShownAsTable, Table, notify, progress
 from .errors import LabError, PackError
-from .files import building, drop_from_page_cache, read_json, workspace, write_file
+from .files import as_path, building, drop_from_page_cache, read_json, workspace, write_file
 from .settings import cache_folder
 from .sizes import MiB, format_size
 from .tensors import TensorFile
@@ -46,7 +46,7 @@ def ffn_tensor(layer: int, part: str, expert: int = 0) -> str:
 
 def is_pack(folder: str | Path) -> bool:
     "Whether `folder` claims to be a pack."
-    return (Path(folder).expanduser() / MANIFEST).is_file()
+    return (as_path(folder) / MANIFEST).is_file()
 
 
 def _checksum(path: Path) -> int:
@@ -66,14 +66,15 @@ def _identity(manifest: dict[str, Any]) -> str:
 
 
 def _stamp(folder: Path, manifest: dict[str, Any]) -> str:
-    return json.dumps([manifest["id"], *((folder / name).stat().st_mtime_ns for name in manifest["files"])])
+    stats = [(folder / name).stat() for name in manifest["files"]]  # a copy keeps the times, but not the inodes
+    return json.dumps([manifest["id"], *((stat.st_ino, stat.st_mtime_ns) for stat in stats)])
 
 # %% ../../nbs/support/pack.ipynb #3ba2a3a2
 class Pack(ShownAsTable):
     "A prepared model on flash. Opening one checks it."
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser().resolve()
+        self.path = as_path(path).resolve()
         if not is_pack(self.path):
             raise PackError(f"{path} is not a pack: it has no {MANIFEST}. Make one with `pi2lab prepare`.")
         self.manifest = manifest = read_json(self.path / MANIFEST, PackError)
@@ -145,8 +146,14 @@ class Pack(ShownAsTable):
         return Table([], rows, f"Pack of {self.label}" + (", calibrated" if self.predictor else ""))
 
 # %% ../../nbs/support/pack.ipynb #6edb1be2
-def check_destination(folder: Path, nbytes: int) -> None:
-    "Refuse, before any work, a place where a pack of `nbytes` would not fit or would replace other files."
+def check_destination(folder: Path, name: str, nbytes: int) -> None:
+    "Refuse, before any work, a place where `nbytes` of the model `name` would not fit, or something would be lost."
+    if folder == Path.cwd() or folder.is_mount():
+        raise PackError(f"A pack takes the place of its whole folder, which {folder} cannot give up. Name a subfolder.")
+    if (there := usable_pack(folder)) and there.name != name:
+        raise PackError(
+            f"{folder} holds a pack of {there.name}, which would be lost. Delete it, or choose another folder."
+        )
     if folder.exists():
         ours = {MANIFEST, FIXED, FFN, PREDICTORS, PROFILE, "tokenizer.json", ".checked", ".DS_Store"}
         held = {path.name for path in folder.iterdir()} if folder.is_dir() else {folder.name}
@@ -179,7 +186,7 @@ def amend_pack(pack: Pack, **changes: object) -> Pack:
 @contextmanager
 def writing_pack(folder: Path, manifest: dict[str, Any], nbytes: int) -> Iterator[Path]:
     "A draft to fill with about `nbytes`. Leaving the block seals it with `manifest` and renames it to `folder`."
-    check_destination(folder, nbytes)
+    check_destination(folder, manifest["name"], nbytes)
     try:
         with building(folder) as draft:
             yield draft
@@ -223,7 +230,7 @@ def expect_pack(pack: object) -> None:
 
 def copy_pack(pack: Pack, folder: Path) -> Pack:
     "The same pack in `folder`."
-    folder = folder.expanduser().resolve()
+    folder = as_path(folder).resolve()
     if folder != pack.path:
         with writing_pack(folder, pack.manifest, pack.nbytes) as draft, progress("Copying", pack.nbytes, "B") as bar:
             for name, entry in pack.manifest["files"].items():

@@ -10,11 +10,12 @@ import configparser
 import hashlib
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from .errors import InputError
-from .files import read_text, shipped
+from .files import as_path, read_text, shipped
 
 # %% ../../nbs/support/settings.ipynb #db594aa4
 @dataclass(frozen=True)
@@ -29,21 +30,23 @@ class Settings:
     cache: Path
 
 
+def _lab_lines(text: str) -> Iterator[str]:
+    "The lines of `text`, blank outside `[lab]`. Other tools keep a settings.ini too, in syntax of their own."
+    ours = True  # before any section, so that the parser objects to a key there
+    for line in map(str.strip, text.splitlines()):
+        if header := re.match(r"\[(.*?)\]", line):
+            ours, line = header[1].strip().lower() == "lab", "[lab]"
+        yield line if ours else ""
+
+
 def _lab_section(path: Path) -> dict[str, str]:
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"))
     try:
-        parser.read_string("\n".join(line.strip() for line in read_text(path).splitlines()), str(path))
+        parser.read_string("\n".join(_lab_lines(read_text(path))), str(path))
     except configparser.Error as cause:
         problem = " ".join(str(cause).split())
         raise InputError(f"Cannot parse {path}: {problem}. Write `key = value` lines under [lab].") from None
-    # Other tools keep a settings.ini too, so other sections are none of our business.
-    sections = [parser[name] for name in parser.sections() if name.strip().lower() == "lab"]
-    values = {
-        key: value.strip("\"'")
-        for section in sections
-        for key, value in section.items()
-        if key not in parser.defaults()
-    }
+    values = {key: value.strip("\"'") for section in parser.values() for key, value in section.items()}
     if unknown := sorted(set(values) - set(Settings.__annotations__)):
         raise InputError(f"{path} sets {unknown[0]!r}, which is no setting. Use {', '.join(Settings.__annotations__)}.")
     return {key: value for key, value in values.items() if value}
@@ -66,7 +69,7 @@ def load_settings() -> Settings:
         context=count("context"),
         threads=None if values["threads"].lower() == "auto" else count("threads"),
         device=values["device"],
-        cache=Path(os.environ.get("PI2LAB_CACHE") or values["cache"]).expanduser(),
+        cache=as_path(os.environ.get("PI2LAB_CACHE") or values["cache"]),
     )
 
 # %% ../../nbs/support/settings.ipynb #91a4f4c2

@@ -85,6 +85,8 @@ def caveats(pack: Pack, plan: Plan | None = None) -> list[str]:
             notes.append(
                 f"Measured while decoding: {figures}; an LRU of half hits {{lru_hit_rate:.1%}}.".format(**audit)
             )
+        else:
+            notes.append("Their sparsity has not been measured. Run the same `pi2lab synth` again to finish.")
     elif sparse and as_calibrated:
         notes.append(
             f"Sparse mode costs KL {predictor['quality']['kl']:.3f} from exact mode, on held-out calibration text."

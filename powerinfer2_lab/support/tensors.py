@@ -8,6 +8,7 @@ __all__ = ['ALIGNMENT', 'Floats', 'Bytes', 'Spec', 'TensorFile', 'write_tensors'
 # %% ../../nbs/support/tensors.ipynb #11a48a9e
 import json
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,7 +59,7 @@ class TensorFile:
                     raise error(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
                 with safe_open(path, "numpy"):
                     length = int.from_bytes(prefix, "little")
-                header = json.loads(file.read(length))
+                header, self._opened = json.loads(file.read(length)), os.fstat(file.fileno())
         except OSError as cause:
             raise error(f"Cannot read {path}: {cause.strerror}. {fix}") from None
         except SafetensorError as cause:
@@ -70,6 +71,8 @@ class TensorFile:
     def __getitem__(self, name: str) -> NDArray[Any]:
         if name not in self.specs:
             raise self._error(f"{self.path} has no tensor {name}. {self._fix}")
+        if not (self.path.exists() and os.path.samestat(self.path.stat(), self._opened)):
+            raise self._error(f"{self.path} has been replaced since it was opened. Open it again.")
         dtype, shape = self.specs[name]
         if dtype not in _DTYPES:
             raise self._error(f"{name} in {self.path} is stored as {dtype}. Use a file in one of {', '.join(_DTYPES)}.")

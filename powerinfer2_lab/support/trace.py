@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from .display import ShownAsTable, Table
 from .errors import InputError
-from .files import write_file
+from .files import as_path, write_file
 from .tensors import TensorFile
 
 # %% ../../nbs/support/trace.ipynb #7a2bd51d
@@ -33,6 +33,9 @@ class Trace(ShownAsTable):
     evictions: NDArray[np.int32] | None = None  # rows of (token, key, 1 if it expired and 0 if a miss took its slot)
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None:
+                object.__setattr__(self, name, np.asarray(value))
         if self.masks.ndim != 3 or self.masks.dtype != bool or not self.masks.size:
             raise InputError(f"A trace's masks must be booleans of shape (tokens, layers, neurons). {_FIX}")
         if self.tokens is not None and self.tokens.shape != self.masks.shape[:1]:
@@ -51,7 +54,7 @@ class Trace(ShownAsTable):
     @classmethod
     def load(cls, path: str | Path) -> "Trace":
         "Read a trace that `save`, or any program that follows the format, wrote."
-        file = TensorFile(Path(path).expanduser(), InputError, _FIX)
+        file = TensorFile(as_path(path), InputError, _FIX)
         version, neurons = file.metadata.get("version"), file.metadata.get("neurons", "")
         if file.metadata.get("format") != _FORMAT or not neurons.isdecimal():
             raise InputError(f"{path} is not a trace: its metadata lacks the format or the number of neurons. {_FIX}")
