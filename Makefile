@@ -24,7 +24,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(CC) $$(cat device/compile_flags.txt) -Werror device/*.c device/kernels/*.c -lm -pthread -o $(VENV)/strict-runtime
+	$(CC) $$(cat device/compile_flags.txt) -Werror device/*.c device/kernels/*.c -lm -ldl -pthread -o $(VENV)/strict-runtime
 
 notebooks: $(VENV)/.installed-dev
 	MPLBACKEND=agg $(BIN)/nbdev-test --n-workers 2

@@ -3,6 +3,7 @@ project(pi2_runtime LANGUAGES NONE)
 
 if(SKBUILD)
   install(DIRECTORY ../data DESTINATION powerinfer2_lab)
+  install(DIRECTORY ./ DESTINATION powerinfer2_lab/runtime_source) # to be cross-compiled for phones
   install(FILES ../settings.ini DESTINATION powerinfer2_lab)
 endif()
 
@@ -20,7 +21,7 @@ find_package(Threads REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.c kernels/*.c)
 add_executable(pi2-runtime ${sources})
 set_target_properties(pi2-runtime PROPERTIES C_STANDARD 11)
-target_link_libraries(pi2-runtime PRIVATE Threads::Threads m)
+target_link_libraries(pi2-runtime PRIVATE Threads::Threads m ${CMAKE_DL_LIBS})
 # The flags live in a file that clangd and cross builds read too. Among them, -ffp-contract=off keeps the compiler
 # from fusing operations in one tile shape and not in another, which would break bit-identical results.
 file(STRINGS compile_flags.txt flags)

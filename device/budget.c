@@ -12,6 +12,10 @@ static bool out_of_memory(Fault *fault) {
     return fail(fault, FAULT_DEVICE, "The system refused memory that the budget allows. Use a smaller --memory.");
 }
 
+static bool over_budget(Fault *fault) {
+    return fail(fault, FAULT_PLAN, "The plan needs more memory than its budget. Make a new one with make_plan.");
+}
+
 Budget budget_create(uint64_t limit, int threads) {
     Budget budget = {.used = 5 * MIB + (uint64_t)threads * MIB / 8};
     budget_set_limit(&budget, limit);
@@ -48,8 +52,7 @@ Region *budget_reserve(Budget *budget, size_t most, Fault *fault) {
 bool budget_resize(Budget *budget, Region *region, size_t bytes, Fault *fault) {
     if (!no_fault(fault)) return false;
     bytes = whole_pages(bytes);
-    if (bytes >= region->reserved || budget->used - region->bytes + bytes > budget->limit)
-        return fail(fault, FAULT_PLAN, "The plan needs more memory than its budget. Make a new one with make_plan.");
+    if (bytes >= region->reserved || budget->used - region->bytes + bytes > budget->limit) return over_budget(fault);
     if (bytes > region->bytes) {
         if (mprotect(region->start, bytes, PROT_READ | PROT_WRITE)) return out_of_memory(fault);
         platform_prefer_large_pages(region->start, bytes);
@@ -60,6 +63,14 @@ bool budget_resize(Budget *budget, Region *region, size_t bytes, Fault *fault) {
     }
     budget->used = budget->used - region->bytes + bytes;
     region->bytes = bytes;
+    return true;
+}
+
+bool budget_charge(Budget *budget, uint64_t *charged, uint64_t bytes, Fault *fault) {
+    if (!no_fault(fault)) return false;
+    if (budget->used - *charged + bytes > budget->limit) return over_budget(fault);
+    budget->used = budget->used - *charged + bytes;
+    *charged = bytes;
     return true;
 }
 

@@ -27,6 +27,8 @@ void budget_free(Budget *budget);
 // An empty region, which costs nothing until it is resized.
 Region *budget_reserve(Budget *budget, size_t most, Fault *fault);
 bool budget_resize(Budget *budget, Region *region, size_t bytes, Fault *fault);
+// Count `bytes` that something else allocates, such as the accelerator, in place of the `*charged` counted so far.
+bool budget_charge(Budget *budget, uint64_t *charged, uint64_t bytes, Fault *fault);
 // `count` zeroed items of `size` bytes. NULL if the budget is spent, or `fault` is already set.
 void *budget_take(Budget *budget, size_t count, size_t size, Fault *fault);
 

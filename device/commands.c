@@ -1,17 +1,17 @@
 #include "commands.h"
+#include "borders.h"
+#include "generate.h"
 #include "probe.h"
 #include <string.h>
 
-enum { MAX_STOPS = 64 };
-
 void server_unload(Server *server) {
+    engine_free(&server->engine);
     machine_stop(&server->machine);
     pack_close(&server->pack);
     memset(server, 0, sizeof *server);
 }
 
-// Totals since loading. The client takes differences.
-static void reply_counters(const char *event, const Server *server) {
+void server_report(const Server *server, const char *event) {
     const Pipeline *pipeline = &server->engine.pipeline;
     const Cache *cache = &pipeline->residency.cache;
     reply_begin(event);
@@ -45,13 +45,15 @@ static bool load(Server *server, Fields fields) {
     Fault *fault = fields.fault;
     const char *folder = field_string(fields, "pack");
     Plan plan;
+    Fields accelerator = fields;
+    accelerator.object = json_get(fields.object, "accelerator");
     server_unload(server);
     server->loaded = no_fault(fault) && pack_read_manifest(&server->pack, folder, fault) &&
                      read_plan(server, fields, &plan) &&
                      pack_open_files(&server->pack, folder, plan.io != IO_BUFFERED, fault) &&
                      machine_start(&server->machine, &plan, server->pack.ffn.file.direct, fault) &&
                      TAKE(&server->machine.budget, server->choices, server->pack.config.vocab, fault) &&
-                     engine_load(&server->engine, &server->machine, &server->pack, &plan, fault);
+                     engine_load(&server->engine, &server->machine, &server->pack, &plan, accelerator);
     if (!server->loaded) {
         server_unload(server);
         return false;
@@ -59,6 +61,7 @@ static bool load(Server *server, Fields fields) {
     pack_forget_headers(&server->pack);
     reply_begin("loaded");
     reply_string("kernels", server->machine.kernels->name);
+    reply_number("pinned", plan.pinned && pool_pin_caller(server->machine.pool, plan.cores[0]));
     reply_string("io", flash_method(server->machine.flash, &server->pack.ffn.file));
     reply_end(NULL, 0);
     return true;
@@ -67,72 +70,9 @@ static bool load(Server *server, Fields fields) {
 static bool resize(Server *server, Fields fields) {
     Plan plan;
     if (!read_plan(server, fields, &plan)) return false;
-    if (engine_resize(&server->engine, &plan, fields.fault)) return true;
+    if (borders_resize(&server->engine, &plan, fields.fault)) return true;
     server_unload(server); // its regions are half moved
     return false;
-}
-
-// Run `tokens` from `first` to `end` through sequence 0.
-static bool feed(Engine *engine, const int32_t *tokens, int first, int end, bool sparse, Fault *fault) {
-    Row rows[MAX_BATCH];
-    for (int i = 0; i < end - first; i++) rows[i] = (Row){tokens[i], first + i, 0, i - 1};
-    return engine_forward(engine, &(Pass){.rows = rows, .count = end - first, .sparse = sparse}, fault);
-}
-
-// Prefill what the KV cache lacks of the prompt. Returns the rows of the last pass, or 0 if it was cut short.
-static int prefill(Server *server, const int32_t *prompt, int length, bool reuse, Fault *fault) {
-    Engine *engine = &server->engine;
-    if (!reuse) sequences_clear(&engine->sequences);
-    // The last token is always run, because its logits were not kept.
-    int done = sequences_shared_prefix(&engine->sequences, prompt, length - 1), rows = 0;
-    for (; done < length; done += rows) {
-        reply_begin("prefilling");
-        reply_number("done", done);
-        reply_end(NULL, 0);
-        rows = min_int(engine->plan.batch, length - done);
-        if (request_waiting() || !feed(engine, prompt + done, done, done + rows, false, fault)) return 0;
-    }
-    return rows;
-}
-
-static bool generate(Server *server, const Request *request, Fields fields) {
-    Engine *engine = &server->engine;
-    Fault *fault = fields.fault;
-    double stops[MAX_STOPS];
-    int stop_count = field_numbers(fields, "stops", 0, MAX_STOPS, 0, INT32_MAX, stops);
-    int length = (int)(request->bytes / sizeof(int32_t)), context = engine->plan.context;
-    int64_t end = length + field_integer(fields, "max_tokens", 1, INT32_MAX);
-    bool reuse = field_flag(fields, "reuse");
-    Sampler sampler = {
-        .temperature = field_number(fields, "temperature", 0, 1e6),
-        .top_k = (int)field_integer(fields, "top_k", 0, INT32_MAX),
-        .top_p = field_number(fields, "top_p", 0, 1),
-        .state = (uint64_t)field_integer(fields, "seed", 0, (int64_t)1 << 53),
-        .choices = server->choices,
-    };
-    if (length < 1 || length > context)
-        fail(fault, FAULT_INPUT, "The prompt has %d tokens. Give from 1 to %d, or a larger --context.", length,
-             context);
-    if (!no_fault(fault)) return false;
-
-    reply_counters("began", server);
-    int rows = prefill(server, (const int32_t *)request->payload, length, reuse, fault);
-    for (int position = length; rows; position++) {
-        int32_t token = sampler_pick(&sampler, engine_logits(engine, rows - 1, 1, NULL), engine->config->vocab);
-        if (token < 0)
-            return fail(fault, FAULT_PACK,
-                        "The model's numbers overflowed. Check its checkpoint, and prepare it again.");
-        if (position == length) reply_counters("prefilled", server);
-        reply_begin("token");
-        reply_number("token", token);
-        reply_number("time_s", (double)platform_now() / 1e9);
-        reply_end(NULL, 0);
-        bool finished = position + 1 == end || position == context;
-        for (int i = 0; i < stop_count; i++) finished |= stops[i] == token;
-        if (finished) return true;
-        rows = !request_waiting() && feed(engine, &token, position, position + 1, true, fault);
-    }
-    return fail(fault, FAULT_INPUT, "Another request cut this answer short. Let a stream end before the next call.");
 }
 
 static void send_tap(const char *name, int layer, const void *data, size_t bytes) {
@@ -150,7 +90,8 @@ static bool forward(Server *server, const Request *request, Fields fields) {
     Pass pass = {
         .rows = (const Row *)request->payload,
         .count = (int)field_integer(fields, "rows", 1, engine->plan.batch),
-        .sparse = field_flag(fields, "sparse"),
+        .decode = field_flag(fields, "decode"),
+        .on_cpu = field_flag(fields, "on_cpu"),
         .tap = field_flag(fields, "taps") ? send_tap : NULL,
     };
     int scored = (int)field_integer(fields, "logits", 0, pass.count);
@@ -224,7 +165,9 @@ static bool dispatch(Server *server, const Request *request, Fields fields) {
 
 bool server_handle(Server *server, const Request *request, Fault *fault) {
     Fields fields = {request->json, fault, FAULT_INPUT, "The request", "See the protocol in the manual."};
-    if (!dispatch(server, request, fields)) return false;
-    reply_counters("done", server);
+    bool done = dispatch(server, request, fields);
+    if (server->engine.broken) server_unload(server);
+    if (!done) return false;
+    server_report(server, "done");
     return true;
 }

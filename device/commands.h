@@ -17,3 +17,5 @@ typedef struct {
 // Carry out `request`. Sends "done" on success; on failure the caller reports the fault.
 bool server_handle(Server *server, const Request *request, Fault *fault);
 void server_unload(Server *server);
+// Send the totals since loading, as `event`. The client takes differences.
+void server_report(const Server *server, const char *event);

@@ -1,7 +1,18 @@
-#include "engine.h"
+#include "borders.h"
 #include <math.h>
 
-bool engine_load(Engine *engine, Machine *machine, const Pack *pack, const Plan *plan, Fault *fault) {
+static bool load_accelerator(Engine *engine, const Pack *pack, Fields fields) {
+    const Plan *plan = &engine->plan;
+    engine->hybrid.split = engine->hybrid.splits;
+    return !fields.object || (TAKE(&engine->machine->budget, engine->accelerated,
+                                   (size_t)plan->batch * pack->config.hidden, fields.fault) &&
+                              accelerator_open(&engine->accelerator, engine->machine, fields) &&
+                              tiles_create(&engine->tiles, &engine->accelerator, pack, plan, fields) &&
+                              hybrid_create(&engine->hybrid, &engine->accelerator, &pack->config, plan, fields));
+}
+
+bool engine_load(Engine *engine, Machine *machine, const Pack *pack, const Plan *plan, Fields accelerator) {
+    Fault *fault = accelerator.fault;
     const Config *config = &pack->config;
     Budget *budget = &machine->budget;
     size_t batch = plan->batch;
@@ -14,35 +25,16 @@ bool engine_load(Engine *engine, Machine *machine, const Pack *pack, const Plan 
     engine->attended = inputs_create(machine, plan->batch, query_width(config), fault);
     return sequences_create(&engine->sequences, budget, plan, fault) &&
            attention_create(&engine->attention, machine, config, &engine->sequences, plan->batch, fault) &&
-           model_load(&engine->model, machine, pack, plan, fault) &&
-           pipeline_create(&engine->pipeline, machine, &engine->model, &engine->plan, fault);
+           load_accelerator(engine, pack, accelerator) &&
+           model_load(&engine->model, machine, pack, plan, engine->hybrid.split->neurons, fault) &&
+           pipeline_create(&engine->pipeline, machine, &engine->model, &engine->plan, fault) &&
+           borders_split(engine, engine->hybrid.split, fault);
 }
 
-static bool move_borders(Engine *engine, const Plan *plan, bool growing, Fault *fault) {
-    Cache *cache = &engine->pipeline.residency.cache;
-    for (int layer = 0; layer < engine->config->layers; layer++) {
-        Ffn *ffn = &engine->model.layers[layer].ffn;
-        int resident = plan->resident[layer];
-        for (int neuron = ffn->resident; plan->sparse && neuron < resident; neuron++)
-            cache_drop(cache, ffn->index * engine->config->neurons + neuron);
-        if ((resident > ffn->resident) == growing &&
-            !ffn_set_resident(ffn, engine->machine, engine->model.pack->bundle_bytes, resident, fault))
-            return false;
-    }
-    return !plan->sparse || (plan->cold_neurons > cache->capacity) != growing ||
-           cache_resize(cache, &engine->machine->budget, plan->cold_neurons, fault);
-}
-
-bool engine_resize(Engine *engine, const Plan *plan, Fault *fault) {
-    Budget *budget = &engine->machine->budget;
-    for (int layer = 0; layer < engine->config->layers; layer++)
-        if (plan->sparse != engine->plan.sparse || plan->hot[layer] != engine->plan.hot[layer])
-            return fail(fault, FAULT_PLAN, "A running engine cannot change its mode or its hot neurons. Launch again.");
-    stream_stop(&engine->pipeline.stream);
-    // Shrink first and grow after, so that neither the old budget nor the new is exceeded on the way.
-    if (!move_borders(engine, plan, false, fault)) return false;
-    budget_set_limit(budget, plan->memory_bytes);
-    return move_borders(engine, plan, true, fault);
+void engine_free(Engine *engine) {
+    hybrid_release(&engine->hybrid);
+    tiles_free(&engine->tiles);
+    accelerator_close(&engine->accelerator);
 }
 
 // ---- Steps that each row takes by itself. ----
@@ -79,7 +71,7 @@ static void round_attended_row(void *context, int row, int thread) {
     inputs_round(engine->machine->kernels, &engine->attended, row);
 }
 
-// Add a block's output to the residual. An FFN's is still spread over the threads' totals.
+// Add a block's output to the residual. An FFN's is still spread over the threads' totals and the accelerator's.
 static void add_row(void *context, int row, int thread) {
     (void)thread;
     const RowStep *step = context;
@@ -88,6 +80,8 @@ static void add_row(void *context, int row, int thread) {
     float *added = engine->added + row * hidden, *residual = engine->residual + row * hidden;
     if (step->ffn)
         clusters_sum(engine->model.pack, step->ffn, engine->pipeline.scratches, engine->machine->threads, row, added);
+    if (step->ffn && (engine->route == ROUTE_TILES || (engine->route == ROUTE_HYBRID && step->ffn->first)))
+        for (size_t i = 0; i < hidden; i++) added[i] += engine->accelerated[row * hidden + i];
     for (size_t i = 0; i < hidden; i++) residual[i] += added[i];
 }
 
@@ -95,6 +89,15 @@ static void add_row(void *context, int row, int thread) {
 
 static void show(const Pass *pass, const char *name, int layer, const float *data, size_t width) {
     if (pass->tap) pass->tap(name, layer, data, pass->count * width * sizeof *data);
+}
+
+static void project(Engine *engine, Part part, int layer, const Matrix *matrix, const Inputs *x, float *out) {
+    if (engine->route == ROUTE_TILES)
+        tiles_project(&engine->tiles, part, layer, matrix, x, out);
+    else if (engine->route == ROUTE_HYBRID)
+        hybrid_project(&engine->hybrid, part, layer, matrix, x, out);
+    else
+        matrix_apply(engine->machine, matrix, x, out);
 }
 
 static void attention_block(Engine *engine, const Pass *pass, int index) {
@@ -105,7 +108,7 @@ static void attention_block(Engine *engine, const Pass *pass, int index) {
     show(pass, "residual", index, engine->residual, hidden);
     normalise(engine, engine->residual, pass->count, layer->attention_norm);
     show(pass, "attention_norm", index, engine->normed.values, hidden);
-    matrix_apply(machine, &layer->qkv, &engine->normed, engine->qkv);
+    project(engine, PART_QKV, index, &layer->qkv, &engine->normed, engine->qkv);
     show(pass, "qkv", index, engine->qkv, qkv_width(engine->config));
     flash_poll(machine->flash); // so that the timeline sees reads end about when they do
 
@@ -113,7 +116,7 @@ static void attention_block(Engine *engine, const Pass *pass, int index) {
     show(pass, "attend", index, engine->attended.values, engine->attended.width);
     engine->attended.tokens = pass->count;
     pool_run(machine->pool, pass->count, round_attended_row, engine);
-    matrix_apply(machine, &layer->output, &engine->attended, engine->added);
+    project(engine, PART_OUTPUT, index, &layer->output, &engine->attended, engine->added);
     show(pass, "output", index, engine->added, hidden);
     pool_run(machine->pool, pass->count, add_row, &(RowStep){.engine = engine});
     timeline_record(&machine->timeline, STAGE_ATTENTION, index, NO_CLUSTER, ALL_THREADS, start, platform_now());
@@ -131,17 +134,42 @@ static void ffn_block(Engine *engine, const Pass *pass, int index, bool sparse) 
     normalise(engine, engine->residual, pass->count, layer->ffn_norm);
     show(pass, "ffn_norm", index, engine->normed.values, engine->config->hidden);
     if (sparse && pass->masks) unpack_masks(engine, pass, index);
-    pipeline_run(&engine->pipeline, &layer->ffn, &engine->normed, sparse, pass->masks);
+    if (engine->route == ROUTE_TILES) {
+        tiles_ffn(&engine->tiles, &engine->pipeline, &layer->ffn, &engine->normed, engine->accelerated);
+    } else {
+        pipeline_begin(&engine->pipeline, &layer->ffn, &engine->normed, pass->masks);
+        if (engine->route == ROUTE_HYBRID)
+            hybrid_start_ffn(&engine->hybrid, index, &engine->normed, engine->pipeline.mask, engine->plan.hot[index],
+                             engine->accelerated);
+        pipeline_run(&engine->pipeline);
+        if (engine->route == ROUTE_HYBRID) accelerator_wait(&engine->accelerator);
+    }
     if (sparse && pass->tap)
         pass->tap("mask", index, engine->pipeline.mask, (size_t)pass->count * engine->config->neurons);
     pool_run(engine->machine->pool, pass->count, add_row, &(RowStep){.engine = engine, .ffn = &layer->ffn});
     show(pass, "ffn", index, engine->added, engine->config->hidden);
 }
 
+// A sequence's first token is far outside the ranges of the decoding graphs, so a pass that holds one is a prefill.
+static bool is_decode(const Engine *engine, const Pass *pass) {
+    for (int row = 0; engine->hybrid.split_count && row < pass->count; row++)
+        if (pass->rows[row].position == 0) return false;
+    return pass->decode && !pass->on_cpu;
+}
+
+static bool choose_route(Engine *engine, const Pass *pass, bool decode, Fault *fault) {
+    engine->route = decode ? (engine->hybrid.split_count ? ROUTE_HYBRID : ROUTE_CPU)
+                           : (engine->tiles.chunk && !pass->on_cpu ? ROUTE_TILES : ROUTE_CPU);
+    const Split *split = hybrid_split_for(&engine->hybrid, pass->count);
+    if (engine->route == ROUTE_HYBRID && split != engine->hybrid.split)
+        engine->broken = !borders_split(engine, split, fault);
+    return !engine->broken;
+}
+
 bool engine_forward(Engine *engine, const Pass *pass, Fault *fault) {
     const Config *config = engine->config;
     Machine *machine = engine->machine;
-    bool sparse = pass->sparse && engine->plan.sparse;
+    bool decode = is_decode(engine, pass), sparse = decode && engine->plan.sparse;
     for (int row = 0; row < pass->count; row++)
         if (pass->rows[row].token < 0 || pass->rows[row].token >= config->vocab)
             return fail(fault, FAULT_INPUT, "Token %d is not in the model's vocabulary. Use the pack's own tokenizer.",
@@ -149,7 +177,8 @@ bool engine_forward(Engine *engine, const Pass *pass, Fault *fault) {
     if (!sequences_place(&engine->sequences, pass->rows, pass->count, fault)) return false;
 
     timeline_next_pass(&machine->timeline);
-    stream_start(&engine->pipeline.stream, &engine->model, &engine->plan, sparse);
+    if (!choose_route(engine, pass, decode, fault)) return false;
+    stream_start(&engine->pipeline.stream, &engine->model, &engine->plan, sparse, engine->route == ROUTE_HYBRID);
     attention_begin(&engine->attention, pass->rows, pass->count);
     for (int row = 0; row < pass->count; row++)
         model_embed(&engine->model, machine->flash, pass->rows[row].token,
@@ -159,7 +188,7 @@ bool engine_forward(Engine *engine, const Pass *pass, Fault *fault) {
         ffn_block(engine, pass, layer, sparse);
     }
     show(pass, "residual", config->layers, engine->residual, config->hidden);
-    return flash_healthy(machine->flash, fault);
+    return flash_healthy(machine->flash, fault) && accelerator_healthy(&engine->accelerator, fault);
 }
 
 const float *engine_logits(Engine *engine, int first, int count, Tap *tap) {

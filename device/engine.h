@@ -2,7 +2,8 @@
 // The main thread calls these.
 #pragma once
 #include "attention.h"
-#include "pipeline.h"
+#include "hybrid.h"
+#include "tiles.h"
 
 enum { LOGIT_ROWS = 6 };
 
@@ -12,10 +13,13 @@ typedef void Tap(const char *name, int layer, const void *data, size_t bytes);
 typedef struct {
     const Row *rows;
     int count;
-    bool sparse;          // compute only the predicted neurons, if the plan is a sparse one
+    bool decode;          // use the predictor and the split with the accelerator, if the plan has them
+    bool on_cpu;          // a dense pass without the accelerator, to compare others with
     const uint8_t *masks; // [layer][row][neuron / 8] bits to use in place of the predictor, or NULL
     Tap *tap;             // or NULL
 } Pass;
+
+typedef enum { ROUTE_CPU, ROUTE_TILES, ROUTE_HYBRID } Route;
 
 typedef struct {
     Machine *machine;
@@ -25,15 +29,20 @@ typedef struct {
     Sequences sequences;
     Attention attention;
     Pipeline pipeline;
-    float *residual, *added; // [row][hidden]
+    Accelerator accelerator;
+    Tiles tiles;
+    Hybrid hybrid;
+    Route route;                           // of the current pass
+    bool broken;                           // a change of split failed half way
+    float *residual, *added, *accelerated; // [row][hidden]; the last is the accelerator's part of an FFN
     float *qkv, *logits;
     Inputs normed, attended;
 } Engine;
 
 // `engine` starts zeroed and must not move. The machine and the pack must outlive it, and the machine owns its memory.
-bool engine_load(Engine *engine, Machine *machine, const Pack *pack, const Plan *plan, Fault *fault);
-// Move the borders of the hot and cold regions to those of `plan`. Its other settings are not looked at.
-bool engine_resize(Engine *engine, const Plan *plan, Fault *fault);
+// `accelerator` has no object if there is none. Call `engine_free` whether or not this succeeds.
+bool engine_load(Engine *engine, Machine *machine, const Pack *pack, const Plan *plan, Fields accelerator);
+void engine_free(Engine *engine);
 bool engine_forward(Engine *engine, const Pass *pass, Fault *fault);
 // The logits of up to LOGIT_ROWS rows of the last pass, valid until the next call.
 const float *engine_logits(Engine *engine, int first, int count, Tap *tap);

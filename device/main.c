@@ -14,6 +14,7 @@ static void say_hello(void) {
 }
 
 int main(void) {
+    setenv("ORT_DISABLE_TELEMETRY", "1", 1); // before any thread starts, and before ONNX Runtime can load
     Server *server = calloc(1, sizeof *server);
     if (!server) return EXIT_FAILURE;
     protocol_open();

@@ -57,19 +57,19 @@ typedef struct {
     const Matrix *matrix;
     const Inputs *inputs;
     float *out;
-    int share; // rows a task
+    int first, share; // rows a task
 } Product;
 
 static void apply_share(void *context, int index, int thread) {
     (void)thread;
     const Product *product = context;
-    int rows = product->matrix->rows, first = index * product->share;
+    int rows = product->matrix->rows, first = product->first + index * product->share;
     matrix_apply_rows(product->kernels, product->matrix, first, min_int(first + product->share, rows), product->inputs,
                       product->out + first, rows);
 }
 
-void matrix_apply(Machine *machine, const Matrix *matrix, const Inputs *inputs, float *out) {
-    int share = (int)round_up(matrix->rows / (TASKS_A_THREAD * machine->threads) + 1, 16);
-    Product product = {machine->kernels, matrix, inputs, out, min_int(share, ROWS_AT_ONCE)};
-    pool_run(machine->pool, (matrix->rows + product.share - 1) / product.share, apply_share, &product);
+void matrix_apply_from(Machine *machine, const Matrix *matrix, int first, const Inputs *inputs, float *out) {
+    int rows = matrix->rows - first, share = (int)round_up(rows / (TASKS_A_THREAD * machine->threads) + 1, 16);
+    Product product = {machine->kernels, matrix, inputs, out, first, min_int(share, ROWS_AT_ONCE)};
+    pool_run(machine->pool, (rows + product.share - 1) / product.share, apply_share, &product);
 }

@@ -30,5 +30,8 @@ void inputs_round(const Kernels *kernels, const Inputs *inputs, int token);
 // out[token * stride + row - first], for the rows from `first` to `end`, on the calling thread.
 void matrix_apply_rows(const Kernels *kernels, const Matrix *matrix, int first, int end, const Inputs *inputs,
                        float *out, size_t stride);
-// out[token][row], on all threads.
-void matrix_apply(Machine *machine, const Matrix *matrix, const Inputs *inputs, float *out);
+// out[token][row] for the rows from `first` on, on all threads.
+void matrix_apply_from(Machine *machine, const Matrix *matrix, int first, const Inputs *inputs, float *out);
+static inline void matrix_apply(Machine *machine, const Matrix *matrix, const Inputs *inputs, float *out) {
+    matrix_apply_from(machine, matrix, 0, inputs, out);
+}

@@ -1,17 +1,39 @@
 #include "model.h"
 #include <stdio.h>
+#include <string.h>
 
-bool ffn_set_resident(Ffn *ffn, Machine *machine, size_t bundle_bytes, int count, Fault *fault) {
-    size_t kept = ffn->resident * bundle_bytes / PAGE * PAGE, wanted = count * bundle_bytes;
-    if (!budget_resize(&machine->budget, ffn->hot_region, wanted, fault)) return false;
-    if (count > ffn->resident && !flash_load(machine->flash, ffn->bundles.file, ffn->bundles.offset + kept,
-                                             wanted - kept, ffn->hot_region->start + kept, fault))
-        return false;
-    ffn->resident = count;
-    return true;
+// The whole pages of a tensor that hold some of its bundles.
+typedef struct {
+    size_t start, end;
+} Pages;
+
+static Pages pages_of(int first, int end, size_t bundle_bytes) {
+    size_t start = first * bundle_bytes / PAGE * PAGE;
+    return (Pages){start, first < end ? round_up(end * bundle_bytes, PAGE) : start};
 }
 
-static void load_ffn(Ffn *ffn, Source source, const Pack *pack, const Plan *plan) {
+bool ffn_set_resident(Ffn *ffn, Machine *machine, size_t bundle_bytes, int first, int end, Fault *fault) {
+    Pages had = pages_of(ffn->first, ffn->resident, bundle_bytes), wanted = pages_of(first, end, bundle_bytes);
+    Pages kept = {had.start > wanted.start ? had.start : wanted.start, had.end < wanted.end ? had.end : wanted.end};
+    if (kept.start >= kept.end) kept = (Pages){wanted.start, wanted.start};
+    size_t bytes = wanted.end - wanted.start;
+    Region *region = ffn->hot_region;
+    if (!no_fault(fault) || (bytes > region->bytes && !budget_resize(&machine->budget, region, bytes, fault)))
+        return false;
+    uint8_t *kept_at = region->start + (kept.start - wanted.start);
+    size_t kept_bytes = kept.end - kept.start;
+    if (kept_bytes && had.start != wanted.start) memmove(kept_at, region->start + (kept.start - had.start), kept_bytes);
+    ffn->first = first, ffn->resident = end;
+    ffn->bundles_held = region->start + first * bundle_bytes % PAGE;
+    Tensor tensor = ffn->bundles;
+    return budget_resize(&machine->budget, region, bytes, fault) &&
+           flash_load(machine->flash, tensor.file, tensor.offset + wanted.start, kept.start - wanted.start,
+                      region->start, fault) &&
+           flash_load(machine->flash, tensor.file, tensor.offset + kept.end, wanted.end - kept.end,
+                      kept_at + kept_bytes, fault);
+}
+
+static void load_ffn(Ffn *ffn, Source source, const Pack *pack, const Plan *plan, int first) {
     const Config *config = &pack->config;
     snprintf(source.prefix, sizeof source.prefix, "layers.%d.experts.%d.", ffn->layer, ffn->expert);
     if (config->ffn_bias) {
@@ -22,13 +44,14 @@ static void load_ffn(Ffn *ffn, Source source, const Pack *pack, const Plan *plan
     }
     ffn->bundles = pack_find(&pack->ffn, source.prefix, "bundles", config->neurons, pack->bundle_bytes, source.fault);
     ffn->hot_region = budget_reserve(&source.machine->budget, config->neurons * pack->bundle_bytes, source.fault);
-    ffn_set_resident(ffn, source.machine, pack->bundle_bytes, plan->resident[ffn->layer], source.fault);
+    ffn_set_resident(ffn, source.machine, pack->bundle_bytes, first, max_int(first, plan->resident[ffn->layer]),
+                     source.fault);
     source.file = &pack->predictors;
     if (plan->hot[ffn->layer] < config->neurons)
         ffn->predictor = predictor_load(&source, pack, plan->hot[ffn->layer], plan->thresholds[ffn->layer]);
 }
 
-static void load_layer(Layer *layer, int index, Source source, const Pack *pack, const Plan *plan) {
+static void load_layer(Layer *layer, int index, Source source, const Pack *pack, const Plan *plan, int first) {
     const Config *config = &pack->config;
     snprintf(source.prefix, sizeof source.prefix, "layers.%d.", index);
     layer->attention_norm = load_floats(&source, "attention_norm", config->hidden);
@@ -40,10 +63,10 @@ static void load_layer(Layer *layer, int index, Source source, const Pack *pack,
         layer->output.bias = load_floats(&source, "output_bias", config->hidden);
     }
     layer->ffn = (Ffn){.layer = index, .expert = 0, .index = index * config->experts};
-    load_ffn(&layer->ffn, source, pack, plan);
+    load_ffn(&layer->ffn, source, pack, plan, first);
 }
 
-bool model_load(Model *model, Machine *machine, const Pack *pack, const Plan *plan, Fault *fault) {
+bool model_load(Model *model, Machine *machine, const Pack *pack, const Plan *plan, int first, Fault *fault) {
     const Config *config = &pack->config;
     if (plan->sparse && !pack->predictor)
         return fail(fault, FAULT_PLAN, "Sparse mode needs predictors, and this pack has none. Run `pi2lab calibrate`.");
@@ -57,7 +80,7 @@ bool model_load(Model *model, Machine *machine, const Pack *pack, const Plan *pl
     TAKE(&machine->budget, model->embedding_buffer, embedding_row + 2 * PAGE, fault);
     TAKE(&machine->budget, model->layers, config->layers, fault);
     for (int index = 0; index < config->layers && no_fault(fault); index++)
-        load_layer(&model->layers[index], index, source, pack, plan);
+        load_layer(&model->layers[index], index, source, pack, plan, first);
     return no_fault(fault);
 }
 

@@ -10,7 +10,8 @@ typedef struct {
     int index;      // among all the model's FFNs
     Tensor bundles; // on flash: gate, up and down rows, neuron after neuron
     Region *hot_region;
-    int resident; // the neurons in `hot_region`
+    int first, resident; // the accelerator holds the neurons before `first`, and `hot_region` those up to `resident`
+    const uint8_t *bundles_held; // the bundle of `first`
     const float *gate_bias, *up_bias, *down_bias;
     Predictor predictor;
 } Ffn;
@@ -30,8 +31,12 @@ typedef struct {
     uint8_t *embedding_buffer;
 } Model;
 
-bool model_load(Model *model, Machine *machine, const Pack *pack, const Plan *plan, Fault *fault);
-// Keep the first `count` neurons in memory, reading only those that are new.
-bool ffn_set_resident(Ffn *ffn, Machine *machine, size_t bundle_bytes, int count, Fault *fault);
+// Each FFN leaves its neurons before `first` to the accelerator.
+bool model_load(Model *model, Machine *machine, const Pack *pack, const Plan *plan, int first, Fault *fault);
+// Keep the neurons from `first` to `end` in memory, reading only those that are new.
+bool ffn_set_resident(Ffn *ffn, Machine *machine, size_t bundle_bytes, int first, int end, Fault *fault);
+static inline const uint8_t *ffn_bundle(const Ffn *ffn, size_t bundle_bytes, int neuron) {
+    return ffn->bundles_held + (neuron - ffn->first) * bundle_bytes;
+}
 // The residual with which `token` enters the first layer. Check `flash_healthy` afterwards.
 void model_embed(const Model *model, Flash *flash, int token, float *out);

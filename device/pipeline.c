@@ -41,11 +41,16 @@ static void predict(Pipeline *pipeline, Job *job, Scratch *scratch) {
     pipeline->computed += computed;
 }
 
+// NULL while they are on their way.
+static const uint8_t *dense_bundles(const Pipeline *pipeline, const Job *job) {
+    return job->ticket == RESIDENT ? ffn_bundle(job->cluster.ffn, pipeline->model->pack->bundle_bytes, job->first)
+                                   : stream_peek(&pipeline->stream, job->ticket);
+}
+
 // Strip by strip, so that the sums do not depend on where the plan put the clusters' borders.
 static void compute_dense(Pipeline *pipeline, Job *job, Scratch *scratch) {
     size_t stride = pipeline->model->pack->bundle_bytes;
-    const uint8_t *bundles = job->ticket == RESIDENT ? job->cluster.ffn->hot_region->start + job->first * stride
-                                                     : stream_peek(&pipeline->stream, job->ticket);
+    const uint8_t *bundles = dense_bundles(pipeline, job);
     ClusterInputs inputs = pipeline->inputs;
     inputs.mask = NULL;
     for (int first = job->first; first < job->end; first += STRIP) {
@@ -87,7 +92,7 @@ static State run_stage(Pipeline *pipeline, Job *job, State state, int thread) {
 static bool is_ready(const Pipeline *pipeline, const Job *job) {
     Schedule schedule = pipeline->plan->schedule;
     if (job->state == TO_PREDICT) return true;
-    if (job->state == TO_COMPUTE_DENSE) return job->ticket == RESIDENT || stream_peek(&pipeline->stream, job->ticket);
+    if (job->state == TO_COMPUTE_DENSE) return dense_bundles(pipeline, job);
     if ((job->state != TO_GATE && job->state != TO_REST) || job->pending) return false;
     if (schedule == SCHEDULE_CLUSTER) return true;
     if (pipeline->admitted < pipeline->cold_count || (job->state == TO_REST && pipeline->gates_left)) return false;
@@ -178,33 +183,70 @@ static Job *add_job(Pipeline *pipeline, const Ffn *ffn, int first, int limit, St
     return job;
 }
 
-static void list_jobs(Pipeline *pipeline, const Ffn *ffn, int dense) {
-    int neurons = pipeline->model->pack->config.neurons, size = pipeline->plan->cluster_neurons;
-    int resident = min_int(ffn->resident, dense);
+static void add_streamed_jobs(Pipeline *pipeline, const Ffn *ffn, int first, int end) {
+    pipeline->dense_streamed += max_int(0, end - first);
+    for (; first < end; first += pipeline->plan->cluster_neurons)
+        add_job(pipeline, ffn, first, end, TO_COMPUTE_DENSE)->ticket = stream_take_ticket(&pipeline->stream);
+}
+
+static void list_jobs(Pipeline *pipeline, const Ffn *ffn, const Inputs *x) {
+    const Pack *pack = pipeline->model->pack;
+    int neurons = pack->config.neurons, size = pipeline->plan->cluster_neurons;
+    int dense = pipeline->stream.sparse ? max_int(pipeline->plan->hot[ffn->layer], ffn->first) : neurons;
+    int resident = min_int(ffn->resident, dense), streamed_first = pipeline->stream.hybrid ? 0 : ffn->first;
+    pipeline->ffn = ffn;
+    // A lone token's cold clusters hold only its own neurons, so it needs no mask.
+    pipeline->inputs = (ClusterInputs){pipeline->machine->kernels, pack, x, x->tokens > 1 ? pipeline->mask : NULL};
     pipeline->job_count = pipeline->admitted = pipeline->gates_left = 0;
     pipeline->cold_count = (neurons - dense + size - 1) / size;
     // The coldest neurons are the likeliest to be on flash, so their reads should start first.
     for (int i = pipeline->cold_count - 1; i >= 0; i--) add_job(pipeline, ffn, dense + i * size, neurons, TO_PREDICT);
-    for (int first = resident; first < dense; first += size)
-        add_job(pipeline, ffn, first, dense, TO_COMPUTE_DENSE)->ticket = stream_take_ticket(&pipeline->stream);
-    for (int first = 0; first < resident; first += size) add_job(pipeline, ffn, first, resident, TO_COMPUTE_DENSE);
+    add_streamed_jobs(pipeline, ffn, 0, streamed_first);
+    add_streamed_jobs(pipeline, ffn, resident, dense);
+    for (int first = ffn->first; first < resident; first += size)
+        add_job(pipeline, ffn, first, resident, TO_COMPUTE_DENSE);
     pipeline->jobs_left = pipeline->job_count;
-    pipeline->dense_resident += resident, pipeline->dense_streamed += dense - resident;
-    pipeline->computed += (uint64_t)dense * pipeline->inputs.x->tokens;
+    pipeline->dense_resident += resident - streamed_first;
+    pipeline->computed += (uint64_t)dense * x->tokens;
 }
 
-void pipeline_run(Pipeline *pipeline, const Ffn *ffn, const Inputs *x, bool sparse, bool mask_given) {
+// The accelerator computes all of its neurons, but only predicted ones may count. Otherwise a token's result would
+// depend on the split, and so on how many other rows share its pass.
+static void predict_for_accelerator(void *context, int index, int thread) {
+    Pipeline *pipeline = context;
+    const Ffn *ffn = pipeline->ffn;
+    int size = pipeline->plan->cluster_neurons, first = pipeline->plan->hot[ffn->layer] + index * size;
+    predictor_choose(&ffn->predictor, pipeline->machine->kernels, pipeline->predictor_inputs, first,
+                     min_int(first + size, ffn->first), pipeline->scratches[thread].activations,
+                     pipeline->gates + (size_t)first * pipeline->inputs.x->tokens, pipeline->mask,
+                     pipeline->model->pack->config.neurons);
+}
+
+void pipeline_begin(Pipeline *pipeline, const Ffn *ffn, const Inputs *x, bool mask_given) {
     Machine *machine = pipeline->machine;
-    const Pack *pack = pipeline->model->pack;
-    // A lone token's cold clusters hold only its own neurons, so it needs no mask.
-    pipeline->inputs = (ClusterInputs){machine->kernels, pack, x, x->tokens > 1 ? pipeline->mask : NULL};
-    list_jobs(pipeline, ffn, sparse ? pipeline->plan->hot[ffn->layer] : pack->config.neurons);
+    int hot = pipeline->plan->hot[ffn->layer], size = pipeline->plan->cluster_neurons;
+    list_jobs(pipeline, ffn, x);
     pipeline->predictor_inputs = NULL;
-    if (pipeline->cold_count && !mask_given) {
-        int64_t start = platform_now();
-        pipeline->predictor_inputs = predictor_begin(&ffn->predictor, machine, x, &pipeline->middle);
-        timeline_record(&machine->timeline, STAGE_PREDICT, ffn->layer, NO_CLUSTER, ALL_THREADS, start, platform_now());
-    }
-    pool_run(machine->pool, machine->threads, work, pipeline);
+    if (!pipeline->stream.sparse || hot == pipeline->model->pack->config.neurons || mask_given) return;
+    int64_t start = platform_now();
+    pipeline->predictor_inputs = predictor_begin(&ffn->predictor, machine, x, &pipeline->middle);
+    if (ffn->first > hot)
+        pool_run(machine->pool, (ffn->first - hot + size - 1) / size, predict_for_accelerator, pipeline);
+    timeline_record(&machine->timeline, STAGE_PREDICT, ffn->layer, NO_CLUSTER, ALL_THREADS, start, platform_now());
+}
+
+void pipeline_run(Pipeline *pipeline) {
+    pool_run(pipeline->machine->pool, pipeline->machine->threads, work, pipeline);
     if (pipeline->cold_count) cache_unpin(&pipeline->residency.cache);
+}
+
+void pipeline_visit(Pipeline *pipeline, const Ffn *ffn, const Inputs *x, Visit *visit, void *context) {
+    list_jobs(pipeline, ffn, x);
+    for (const Job *job = pipeline->jobs; job < pipeline->jobs + pipeline->job_count; job++) {
+        int64_t since = platform_now();
+        for (; !dense_bundles(pipeline, job); platform_relax(since)) flash_poll(pipeline->machine->flash);
+        pipeline->waiting_for_reads += (platform_now() - since) * pipeline->machine->threads;
+        visit(context, ffn, dense_bundles(pipeline, job), job->first, job->end);
+        if (job->ticket != RESIDENT) stream_give_back(&pipeline->stream, job->ticket);
+    }
 }

@@ -34,6 +34,7 @@ typedef struct {
     float *gates;
 
     // The FFN in progress. The lock guards the jobs' states and the counts.
+    const Ffn *ffn;
     ClusterInputs inputs;
     const Inputs *predictor_inputs; // NULL if the mask was given
     Lock lock;
@@ -46,6 +47,13 @@ typedef struct {
 } Pipeline;
 
 bool pipeline_create(Pipeline *pipeline, Machine *machine, const Model *model, const Plan *plan, Fault *fault);
-// Compute `ffn` for the rounded inputs `x`, into the scratches' totals. The stream must have been started to match
-// `sparse`. With `mask_given`, the caller has filled in the mask, and the predictor is not asked.
-void pipeline_run(Pipeline *pipeline, const Ffn *ffn, const Inputs *x, bool sparse, bool mask_given);
+// Divide `ffn` into clusters for the rounded inputs `x`, in the kind of pass that the stream was started for. With
+// `mask_given`, the caller has filled in the mask, and the predictor is not asked. Otherwise this fills it in for the
+// accelerator's neurons, and the rest follows during the run.
+void pipeline_begin(Pipeline *pipeline, const Ffn *ffn, const Inputs *x, bool mask_given);
+// Compute those clusters, into the scratches' totals.
+void pipeline_run(Pipeline *pipeline);
+
+// In place of those two, in a dense pass: show each cluster's bundles to `visit`, on this thread, as they arrive.
+typedef void Visit(void *context, const Ffn *ffn, const uint8_t *bundles, int first, int end);
+void pipeline_visit(Pipeline *pipeline, const Ffn *ffn, const Inputs *x, Visit *visit, void *context);

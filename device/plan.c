@@ -37,13 +37,17 @@ bool plan_parse(Plan *plan, const Json *json, const Config *config, Fault *fault
         .memory_bytes = (uint64_t)field_integer(fields, "memory_bytes", 1, (int64_t)1 << 48),
         .sparse = field_choice(fields, "mode", CHOICES("exact", "sparse")),
         .context = (int)field_integer(fields, "context", 2, 1 << 20),
-        .threads = (int)field_integer(fields, "threads", 1, 256),
+        .threads = (int)field_integer(fields, "threads", 1, MAX_THREADS),
         .batch = (int)field_integer(fields, "batch", 1, MAX_BATCH),
         .cluster_neurons = (int)field_integer(fields, "cluster_neurons", STRIP, 4096) / STRIP * STRIP,
         .stream_clusters = (int)field_integer(fields, "stream_clusters", 1, 256),
         .io = field_choice(fields, "io", CHOICES("auto", "uring", "threads", "buffered")),
     };
     snprintf(plan->kernels, sizeof plan->kernels, "%s", field_string(fields, "kernels"));
+    double cores[MAX_THREADS];
+    int listed = json_get(json, "cores") ? field_numbers(fields, "cores", 0, MAX_THREADS, 0, 1023, cores) : 0;
+    plan->pinned = listed > 0;
+    for (int thread = 0; listed && thread < plan->threads; thread++) plan->cores[thread] = (int)cores[thread % listed];
     parse_borders(fields, "resident", config, plan->resident);
     for (int layer = 0; layer < config->layers; layer++) plan->hot[layer] = config->neurons;
     if (plan->sparse) parse_sparse(plan, fields, config);

@@ -5,7 +5,7 @@
 #include "json.h"
 
 // Dense neurons are summed this many at a time, so every border between them is a multiple of it.
-enum { STRIP = 64, MAX_BATCH = 512 };
+enum { STRIP = 64, MAX_BATCH = 512, MAX_THREADS = 256 };
 
 // POLICY_GIVEN is for replays: each pass brings the evictions that were recorded for it.
 typedef enum { POLICY_LRU, POLICY_FREQUENCY, POLICY_NONE, POLICY_GIVEN } Policy;
@@ -14,7 +14,8 @@ typedef enum { SCHEDULE_CLUSTER, SCHEDULE_MATRIX, SCHEDULE_SERIAL } Schedule;
 
 typedef struct {
     uint64_t memory_bytes;
-    bool sparse;
+    bool sparse, pinned;
+    int cores[MAX_THREADS]; // by thread, if `pinned`
     int context, threads, batch, cluster_neurons, stream_clusters, cold_neurons;
     int resident[MAX_LAYERS], hot[MAX_LAYERS]; // in exact mode, every neuron is hot
     float thresholds[MAX_LAYERS];

@@ -9,6 +9,9 @@
 #ifdef __linux__
 #include <sys/auxv.h>
 #endif
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 int64_t platform_now(void) {
     struct timespec now;
@@ -44,6 +47,24 @@ uint64_t platform_peak_bytes(void) {
     while (fgets(line, sizeof line, status) && sscanf(line, "VmHWM: %llu", &kib) != 1) continue;
     fclose(status);
     return kib * 1024;
+#endif
+}
+
+bool platform_pin(int core) {
+#ifdef __linux__
+    cpu_set_t cores;
+    CPU_ZERO(&cores);
+    CPU_SET(core, &cores);
+    return !sched_setaffinity(0, sizeof cores, &cores);
+#else
+    (void)core;
+    return false;
+#endif
+}
+
+void platform_return_freed_memory(void) {
+#ifdef __GLIBC__
+    mallopt(M_MMAP_THRESHOLD, 128 << 10);
 #endif
 }
 
@@ -89,6 +110,13 @@ void platform_forget(int file, uint64_t offset, size_t bytes) {
 #else
     posix_fadvise(file, (off_t)offset, (off_t)bytes, POSIX_FADV_DONTNEED);
 #endif
+}
+
+void platform_forget_file(const char *path) {
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    if (file < 0) return;
+    platform_forget(file, 0, 0);
+    close(file);
 }
 
 void platform_prefer_large_pages(void *start, size_t bytes) {

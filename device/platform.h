@@ -17,6 +17,10 @@ int64_t platform_now(void);
 void platform_relax(int64_t since);
 // The most memory that this process has held, as the operating system counts it.
 uint64_t platform_peak_bytes(void);
+// Keep the calling thread on one core. False if the system refuses.
+bool platform_pin(int core);
+// Have `free` return large blocks to the system at once, so that a library's temporaries do not add up.
+void platform_return_freed_memory(void);
 bool platform_is_android(void);
 bool platform_has_arm_dot_product(void);
 
@@ -26,5 +30,6 @@ int platform_open(const char *path, bool *direct);
 size_t platform_read_alignment(int file);
 // Drop from the page cache what a buffered read brought into it.
 void platform_forget(int file, uint64_t offset, size_t bytes);
+void platform_forget_file(const char *path);
 // Ask for large pages, which make scattered rows and direct reads cheaper.
 void platform_prefer_large_pages(void *start, size_t bytes);

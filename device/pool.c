@@ -10,15 +10,15 @@ enum { SPIN_NS = 2000000 };
 typedef struct {
     Pool *pool;
     pthread_t handle;
-    int number;
+    int number, core; // -1 for any
 } Worker;
 
 struct Pool {
     Task *task; // these three are stable from the claim of an index until its task ends
     void *context;
     int count;
-    atomic_int unclaimed, unfinished, sleepers;
-    atomic_bool closing;
+    atomic_int unclaimed, unfinished, sleepers, placed;
+    atomic_bool closing, misplaced;
     pthread_mutex_t mutex;
     pthread_cond_t wake;
     int started;
@@ -52,6 +52,8 @@ static void wake_sleepers(Pool *pool) {
 static void *work(void *argument) {
     Worker *worker = argument;
     Pool *pool = worker->pool;
+    if (worker->core >= 0 && !platform_pin(worker->core)) pool->misplaced = true;
+    pool->placed++;
     for (int64_t idle_since = platform_now(); !atomic_load(&pool->closing);) {
         if (!run_one(pool, worker->number)) {
             if (platform_now() - idle_since < SPIN_NS) {
@@ -65,14 +67,15 @@ static void *work(void *argument) {
     return NULL;
 }
 
-Pool *pool_create(int threads, Fault *fault) {
+Pool *pool_create(int threads, const int *cores, Fault *fault) {
     Pool *pool = calloc(1, sizeof *pool + threads * sizeof(Worker));
     if (pool) {
         pthread_mutex_init(&pool->mutex, NULL);
         pthread_cond_init(&pool->wake, NULL);
         for (; pool->started < threads - 1; pool->started++) {
             Worker *worker = &pool->workers[pool->started];
-            *worker = (Worker){.pool = pool, .number = pool->started + 1};
+            *worker =
+                (Worker){.pool = pool, .number = pool->started + 1, .core = cores ? cores[pool->started + 1] : -1};
             if (pthread_create(&worker->handle, NULL, work, worker)) break;
         }
         if (pool->started == threads - 1) return pool;
@@ -80,6 +83,11 @@ Pool *pool_create(int threads, Fault *fault) {
     pool_free(pool);
     fail(fault, FAULT_DEVICE, "Cannot start %d threads. Ask for fewer with --threads.", threads);
     return NULL;
+}
+
+bool pool_pin_caller(Pool *pool, int core) {
+    for (int64_t since = platform_now(); pool->placed < pool->started;) platform_relax(since);
+    return platform_pin(core) && !pool->misplaced;
 }
 
 void pool_free(Pool *pool) {

@@ -8,6 +8,8 @@
 
 enum { MAX_LINE = 1 << 17, MAX_PAYLOAD = 1 << 24, GRACE_S = 4 };
 
+static FILE *replies; // what was stdout
+
 // Requests notice the end of the input between passes. This ends a runtime that is stuck, say on a dead disk.
 static void *exit_after_hangup(void *unused) {
     struct pollfd input = {.fd = STDIN_FILENO};
@@ -18,6 +20,9 @@ static void *exit_after_hangup(void *unused) {
 }
 
 void protocol_open(void) {
+    // Whatever a library prints now goes to stderr, and cannot land inside a message.
+    if (!(replies = fdopen(dup(STDOUT_FILENO), "w"))) _exit(EXIT_FAILURE);
+    dup2(STDERR_FILENO, STDOUT_FILENO);
     pthread_t watchdog;
     if (!pthread_create(&watchdog, NULL, exit_after_hangup, NULL)) pthread_detach(watchdog);
     setvbuf(stdin, NULL, _IONBF, 0); // or `request_waiting` would miss what stdio had read ahead
@@ -45,21 +50,21 @@ void request_free(Request *request) {
 
 bool request_waiting(void) { return poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, 0) > 0; }
 
-void reply_begin(const char *event) { printf("{\"event\":\"%s\"", event); }
+void reply_begin(const char *event) { fprintf(replies, "{\"event\":\"%s\"", event); }
 
-void reply_number(const char *key, double value) { printf(",\"%s\":%.17g", key, value); }
+void reply_number(const char *key, double value) { fprintf(replies, ",\"%s\":%.17g", key, value); }
 
 void reply_string(const char *key, const char *value) {
-    printf(",\"%s\":\"", key);
+    fprintf(replies, ",\"%s\":\"", key);
     for (const unsigned char *at = (const unsigned char *)value; *at; at++)
-        printf(*at < ' ' || *at == '"' || *at == '\\' ? "\\u%04x" : "%c", *at);
-    putchar('"');
+        fprintf(replies, *at < ' ' || *at == '"' || *at == '\\' ? "\\u%04x" : "%c", *at);
+    fputc('"', replies);
 }
 
 void reply_end(const void *payload, size_t bytes) {
-    printf(",\"bytes\":%zu}\n", bytes);
-    if (bytes) fwrite(payload, 1, bytes, stdout);
-    fflush(stdout);
+    fprintf(replies, ",\"bytes\":%zu}\n", bytes);
+    if (bytes) fwrite(payload, 1, bytes, replies);
+    fflush(replies);
 }
 
 void reply_fault(const Fault *fault) {

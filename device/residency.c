@@ -82,7 +82,7 @@ void residency_admit(Residency *residency, Cluster *cluster, int name, atomic_in
     for (int i = cluster->count - 1; i >= 0; i--) {
         int neuron = cluster->neurons[i], key = key_of(residency, ffn, neuron);
         if (neuron < ffn->resident) {
-            cluster->bundles[i] = ffn->hot_region->start + neuron * residency->pack->bundle_bytes;
+            cluster->bundles[i] = ffn_bundle(ffn, residency->pack->bundle_bytes, neuron);
             residency->resident_uses++;
         } else {
             cluster->bundles[i] = cache_access(cache, key) ? cache_slot(cache, key) : NULL;

@@ -69,3 +69,11 @@ int32_t sampler_pick(Sampler *sampler, const float *logits, int vocab) {
     if (sampler->top_p < 1) kept = count_until(&ranking, kept, sampler->top_p * total, &total);
     return ranked(&ranking, count_until(&ranking, kept, uniform(&sampler->state) * total, &total) - 1).token;
 }
+
+double log_probability(const float *logits, int vocab, int32_t token) {
+    float peak = logits[0];
+    double total = 0;
+    for (int i = 0; i < vocab; i++) peak = logits[i] > peak ? logits[i] : peak;
+    for (int i = 0; i < vocab; i++) total += expf(logits[i] - peak);
+    return (double)logits[token] - peak - log(total);
+}

@@ -17,3 +17,5 @@ typedef struct {
 
 // -1 if any logit is not a finite number.
 int32_t sampler_pick(Sampler *sampler, const float *logits, int vocab);
+// Under the model itself, with no temperature and no cut.
+double log_probability(const float *logits, int vocab, int32_t token);

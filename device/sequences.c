@@ -12,6 +12,12 @@ void sequences_clear(Sequences *sequences) {
     for (int sequence = 0; sequence < MAX_BATCH; sequence++) sequences->last[sequence] = NO_CELL;
 }
 
+void sequences_fork(Sequences *sequences, int sequence, int source, int length) {
+    int32_t last = sequences->last[source];
+    while (last != NO_CELL && sequences->cells[last].position >= length) last = sequences->cells[last].previous;
+    sequences->last[sequence] = last;
+}
+
 int sequences_shared_prefix(const Sequences *sequences, const int32_t *tokens, int count) {
     int shared = sequences->last[0] == NO_CELL ? 0 : min_int(count, sequences->cells[sequences->last[0]].position + 1);
     for (int at = sequences->last[0]; at != NO_CELL; at = sequences->cells[at].previous) {
@@ -28,12 +34,11 @@ static bool attach(Sequences *sequences, const Row *rows, int index) {
         return false;
     if (row->parent != NO_PARENT)
         return row->parent >= 0 && row->parent < index && rows[row->parent].position + 1 == row->position;
-    int32_t *last = &sequences->last[row->sequence];
-    while (*last != NO_CELL && sequences->cells[*last].position >= row->position)
-        *last = sequences->cells[*last].previous;
-    for (int at = *last; at != NO_CELL; at = sequences->cells[at].previous)
+    sequences_fork(sequences, row->sequence, row->sequence, row->position);
+    int32_t last = sequences->last[row->sequence];
+    for (int at = last; at != NO_CELL; at = sequences->cells[at].previous)
         path_of(sequences, index)[sequences->cells[at].position] = at;
-    return (*last == NO_CELL ? 0 : sequences->cells[*last].position + 1) == row->position;
+    return (last == NO_CELL ? 0 : sequences->cells[last].position + 1) == row->position;
 }
 
 static void mark_used(Sequences *sequences, int32_t last) {

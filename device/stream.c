@@ -9,7 +9,7 @@ bool stream_create(Stream *stream, Machine *machine, const Pack *pack, const Pla
         .cluster_neurons = plan->cluster_neurons,
         .buffer_count = plan->stream_clusters,
     };
-    size_t most_spans = (size_t)config->layers * (config->neurons / plan->cluster_neurons + 1);
+    size_t most_spans = (size_t)config->layers * (config->neurons / plan->cluster_neurons + 2);
     return TAKE(&machine->budget, stream->spans, most_spans, fault) &&
            TAKE(&machine->budget, stream->buffers, stream->buffer_count, fault) &&
            TAKE(&machine->budget, stream->memory, stream->buffer_count * stream->buffer_bytes, fault);
@@ -26,17 +26,21 @@ static void read_ahead(Stream *stream, int64_t ticket) {
     flash_submit(stream->machine->flash, &buffer->read);
 }
 
-void stream_start(Stream *stream, const Model *model, const Plan *plan, bool sparse) {
-    if (stream->running && stream->sparse == sparse) return;
+static void add_spans(Stream *stream, const Ffn *ffn, int first, int end) {
+    for (; first < end; first += stream->cluster_neurons)
+        stream->spans[stream->span_count++] = (Span){ffn, first, min_int(first + stream->cluster_neurons, end)};
+}
+
+void stream_start(Stream *stream, const Model *model, const Plan *plan, bool sparse, bool hybrid) {
+    if (stream->running && stream->sparse == sparse && stream->hybrid == hybrid) return;
     stream_stop(stream);
     const Config *config = &model->pack->config;
-    stream->running = true, stream->sparse = sparse;
+    stream->running = true, stream->sparse = sparse, stream->hybrid = hybrid;
     stream->span_count = 0, stream->next_ticket = 0;
     for (int layer = 0; layer < config->layers; layer++) {
         const Ffn *ffn = &model->layers[layer].ffn;
-        int dense = sparse ? plan->hot[layer] : config->neurons;
-        for (int first = ffn->resident; first < dense; first += stream->cluster_neurons)
-            stream->spans[stream->span_count++] = (Span){ffn, first, min_int(first + stream->cluster_neurons, dense)};
+        if (!hybrid) add_spans(stream, ffn, 0, ffn->first);
+        add_spans(stream, ffn, ffn->resident, sparse ? plan->hot[layer] : config->neurons);
     }
     for (int ticket = 0; stream->span_count && ticket < stream->buffer_count; ticket++) read_ahead(stream, ticket);
 }

@@ -24,13 +24,14 @@ typedef struct {
     StreamBuffer *buffers;
     uint8_t *memory;
     int64_t next_ticket;
-    bool running, sparse;
+    bool running, sparse, hybrid;
 } Stream;
 
 // The main thread calls these four.
 bool stream_create(Stream *stream, Machine *machine, const Pack *pack, const Plan *plan, Fault *fault);
 // Read ahead for dense passes, or for sparse ones, which stream only hot neurons. Does nothing if it already is.
-void stream_start(Stream *stream, const Model *model, const Plan *plan, bool sparse);
+// The neurons in the accelerator's graphs are streamed too, unless the pass is a hybrid one, which uses those graphs.
+void stream_start(Stream *stream, const Model *model, const Plan *plan, bool sparse, bool hybrid);
 // Wait for the reads in flight, and forget them.
 void stream_stop(Stream *stream);
 // Hand out the tickets in order: one for each `cluster_neurons` of an FFN's dense neurons that are not resident.

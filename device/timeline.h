@@ -1,4 +1,4 @@
-// Who did what when, for the most recent forward passes. Any compute thread may record.
+// Who did what when, for the most recent forward passes. Any thread of a pass may record.
 #pragma once
 #include "platform.h"
 #include <stdatomic.h>
@@ -13,10 +13,12 @@ typedef enum {
     STAGE_REST,
     STAGE_DENSE_READ,
     STAGE_DENSE,
-    STAGE_LOGITS
+    STAGE_LOGITS,
+    STAGE_EXPAND,
+    STAGE_SWAP
 } Stage;
 
-enum { TIMELINE_EVENTS = 32768, FLASH_LANE = -1, ALL_THREADS = -2, NO_CLUSTER = -1 };
+enum { TIMELINE_EVENTS = 32768, FLASH_LANE = -1, ALL_THREADS = -2, ACCELERATOR_LANE = -3, NO_CLUSTER = -1 };
 
 typedef struct {
     int64_t start, end;    // nanoseconds

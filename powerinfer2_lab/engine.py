@@ -69,6 +69,8 @@ class ForwardPass:
         self.pack, self.plan, self.config, self.rounding = pack, plan, pack.config, runtime_rounding(pack.quant)
         if plan.mode == "exact" and (predictor is not None or policy is not None):
             raise PlanError("Exact mode uses neither a predictor nor a cache policy. Make a plan with mode='sparse'.")
+        if plan.accelerator != "none":
+            raise PlanError("The reference engine runs on the CPU alone. Use a plan without an accelerator.")
         self.predictor = pack_predictor(pack, plan) if predictor is None and plan.mode == "sparse" else predictor
         self.pipeline, weights = Pipeline(pack, plan, policy), PackWeights(pack)
         fixed = [name for name in self.config.layer_shapes() if name not in self.config.ffn_parts]

@@ -9,5 +9,5 @@ ROOT = Path(__file__).parents[1]
 def build_runtime(target, *flags, source=ROOT / "device", compiler=("cc",)):
     standard = (source / "compile_flags.txt").read_text().split()
     files = [*source.glob("*.c"), *source.glob("kernels/*.c")]
-    subprocess.run([*compiler, *standard, *flags, *files, "-lm", "-pthread", "-o", target], check=True)
+    subprocess.run([*compiler, *standard, *flags, *files, "-lm", "-ldl", "-pthread", "-o", target], check=True)
     return str(target)

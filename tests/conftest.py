@@ -1,4 +1,5 @@
 import os
+import socket
 
 import numpy as np
 import pytest
@@ -27,6 +28,16 @@ AWKWARD = {
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["PI2LAB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_real_phone():
+    """Keep every test away from the developer's adb server, and from starting one."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        port = str(closed.getsockname()[1])
+        os.environ.update(ANDROID_ADB_SERVER_HOST="127.0.0.1", ANDROID_ADB_SERVER_PORT=port, ADBUTILS_ADB_PATH="true")
+        yield
 
 
 def write_random_checkpoint(folder, **changes):

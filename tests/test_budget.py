@@ -71,4 +71,4 @@ def test_a_budget_is_spent_and_spread_evenly(smol):
 def test_the_runtime_itself_refuses_to_pass_its_budget(smol):
     plan = pl.make_plan(smol, offload=0).as_json() | {"memory_bytes": 80 * MiB}
     with pytest.raises(pl.LabError, match="more memory than its budget"):
-        Connection(runtime_command("local", None)).call("load", pack=str(smol.path), plan=plan)
+        Connection(runtime_command()).call("load", pack=str(smol.path), plan=plan)

@@ -49,7 +49,7 @@ def test_sanitizers_find_nothing(sanitized, sparse_tiny, sparse_awkward, held_ou
             runtime.generate(held_out[:60], max_tokens=12, temperature=1, top_p=0.9)
             for plan in reversed(plans):
                 runtime.resize(plan)
-                runtime.forward(chain(range(1, 9)), 8, sparse=True)
+                runtime.forward(chain(range(1, 9)), 8, decode=True)
             next(runtime.stream("import ", ignore_eos=True))
         assert runtime.connection.process.returncode == 0
 
@@ -81,7 +81,7 @@ def test_the_parsers_survive_mutated_requests_and_packs(sanitized, tmp_path):
         "top_p": 0.9,
         "seed": 1,
     }
-    forward = {"op": "forward", "bytes": 32, "rows": 2, "logits": 1, "sparse": True, "evictions": 0, "masks": False}
+    forward = {"op": "forward", "bytes": 32, "rows": 2, "logits": 1, "decode": True, "evictions": 0, "masks": False}
     rng, answers = random.Random(0), set()
     for _ in range(150):
         requests = [(load, b""), (generate, np.int32([1, 2]).tobytes()), (forward, np.int32(chain([1, 2])).tobytes())]

@@ -10,7 +10,6 @@ import powerinfer2_lab as pl
 from powerinfer2_lab.budget import needed_bytes
 from powerinfer2_lab.cache import LRU, Belady, Frequency, NeuronCache, SegmentedCache, TokenWindow
 from powerinfer2_lab.research import Replayer
-from powerinfer2_lab.support.client import runtime_command
 
 
 def random_masks(seed, tokens=60, layers=4, neurons=1024):
@@ -64,7 +63,7 @@ def test_c_and_python_count_the_same_through_resizes(sparse_tiny, policy, seed):
     rng, masks = np.random.default_rng(seed), random_masks(seed)
     plan = pl.make_plan(sparse_tiny, offload=0.6, mode="sparse", policy=policy, threads=3, loading="two-phase")
     twin = SegmentedCache(plan, 1024)
-    with Replayer(sparse_tiny, plan, pl.Trace(masks), runtime_command("local", None)) as runtime:
+    with Replayer(sparse_tiny, plan, pl.Trace(masks)) as runtime:
         for position in range(len(masks)):
             if position % 15 == 14:
                 plan = replace(

@@ -218,7 +218,7 @@ def test_the_runtime_checks_a_pack_for_itself(copy):
     plan = pl.make_plan(copy).as_json()
     shutil.copy(copy.path / "fixed.safetensors", copy.path / "ffn.safetensors")
     with pytest.raises(pl.LabError, match=r"layers\.0\.experts\.0\.bundles"):
-        Connection(runtime_command("local", None)).call("load", pack=str(copy.path), plan=plan)
+        Connection(runtime_command()).call("load", pack=str(copy.path), plan=plan)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

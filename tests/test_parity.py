@@ -16,7 +16,7 @@ from powerinfer2_lab.support.config import ArrayWeights
 from powerinfer2_lab.support.pack import writing_pack
 
 QUANTS = ["q4_0", "q8_0", "f16"]
-KERNELS = Connection(runtime_command("local", None)).kernels
+KERNELS = Connection(runtime_command()).kernels
 TOKENS = np.random.default_rng(0).integers(1, 2048, 41).tolist()
 
 

@@ -56,6 +56,8 @@ typedef struct {
     void (*softmax)(float *x, int count);
     void (*silu)(float *x, int count);
     void (*to_halves)(const float *x, int count, uint16_t *out); // `count` is a multiple of 16
+    // One row of weights as halves, for the accelerator.
+    void (*expand)(Format format, const uint8_t *row, int width, uint16_t *out);
 } Kernels;
 
 // The table called `name`, or the fastest for "auto". NULL if this CPU cannot run it.

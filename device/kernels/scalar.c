@@ -54,6 +54,14 @@ void decode_row(Format format, const uint8_t *row, int width, float *out) {
     for (int block = 0; block < width / BLOCK; block++) decode_block(format, row, width, block, out + block * BLOCK);
 }
 
+static void expand(Format format, const uint8_t *row, int width, uint16_t *out) {
+    for (int block = 0; block < width / BLOCK; block++) {
+        float values[BLOCK];
+        decode_block(format, row, width, block, values);
+        to_halves(values, BLOCK, out + block * BLOCK);
+    }
+}
+
 static float dot_block(Rows rows, int row, const Inputs *inputs, int token, int block) {
     if (rows.format == F16) {
         const float *x = inputs->values + (size_t)token * rows.width;

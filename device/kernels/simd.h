@@ -3,3 +3,4 @@
 #include "simd_accumulate.h"
 #include "simd_attention.h"
 #include "simd_dot.h"
+#include "simd_expand.h"

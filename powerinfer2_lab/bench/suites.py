@@ -33,6 +33,8 @@ class Bench:
     def __init__(self, pack: Pack, plan: Plan, runs: int) -> None:
         if runs < 1:
             raise InputError(f"A benchmark cannot have {runs} runs. Ask for 1 or more.")
+        if plan.accelerator != "none":
+            raise InputError("The benchmark races CPUs. Leave the accelerator out, or time it with `pi2lab run`.")
         self.pack, self.plan, self.runs = pack, plan, runs
         self.everything = self.variant(offload=0)
         self.short_of_memory = sum(plan.resident) < sum(self.everything.resident)
@@ -55,7 +57,7 @@ class Bench:
 
     def variant(self, memory: int | None = None, **changes: Any) -> Plan:
         "The plan for another budget, or with other settings."
-        kept = ["mode", "context", "threads", "kernels", "io", "policy", "loading", "schedule"]
+        kept = ["mode", "context", "threads", "cores", "kernels", "io", "policy", "loading", "schedule"]
         kept += ["hot", "thresholds"] if changes.get("mode", self.plan.mode) == "sparse" else []
         return make_plan(self.pack, memory, **{name: getattr(self.plan, name) for name in kept} | changes)
 
@@ -165,7 +167,7 @@ def tradeoff(bench: Bench, text: str, tokens: int = 2048) -> Report:
     context = min(512, pack.config.max_context)
     chunks, quality = cut_chunks(pack, text, tokens, context), {}
     with launch(pack, bench.variant(plan.memory_bytes + 2**30, mode="exact", context=context)) as model:
-        exact = [runtime_logits(model, chunk, sparse=False) for chunk in chunks]
+        exact = [runtime_logits(model, chunk, exact=True) for chunk in chunks]
     for name, changes in list(settings.items())[1:]:
         with launch(pack, bench.variant(plan.memory_bytes + 2**30, context=context, **changes)) as model:
             found = score_runtime(model, chunks, exact, "exact")

@@ -36,11 +36,16 @@ def _add_plan_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--mode", choices=["exact", "sparse"], help="compute every neuron (the default), or only predicted ones"
     )
+    parser.add_argument(
+        "--accelerator",
+        choices=["none", "cpu", "qnn", "cuda"],
+        help="an NPU (qnn), a GPU (cuda), or a stand-in for them",
+    )
     parser.add_argument("--plan", metavar="FILE", help="a saved plan, which the other options override")
 
 
 def _add_device_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--device", metavar="D", help="where to run: local")
+    parser.add_argument("--device", metavar="D", help="where to run: local, adb or adb:SERIAL")
     parser.add_argument(
         "--launcher", metavar="PREFIX", help="a command to put in front of the runtime, such as a memory cap"
     )
@@ -55,8 +60,7 @@ def _add_sampling_options(parser: ArgumentParser) -> None:
         dest="temperature",
         metavar="T",
         type=float,
-        default=0.0,
-        help="temperature; 0, the default, is greedy",
+        help="temperature; 0 is greedy, and is the default except with --best-of (0.8)",
     )
     parser.add_argument("--top-k", metavar="K", type=int, default=0, help="sample among the K best tokens")
     parser.add_argument(
@@ -76,6 +80,7 @@ _COMMANDS = {
     "verify": "check each stage of the runtime against the reference",
     "eval": "measure the quality of the runtime's output",
     "bench": "measure speed beside llama.cpp",
+    "report": "try everything on a phone, and write the results to a file that you can send us",
     "doctor": "say what works on this machine, and how to mend the rest",
 }
 
@@ -91,7 +96,7 @@ def build_parser() -> ArgumentParser:
     }
     for name, command in of.items():
         if name not in ("synth", "doctor"):
-            count = "?" if name in ("run", "chat", "bench") else None
+            count = "?" if name in ("run", "chat", "bench", "report") else None
             command.add_argument(
                 "model", metavar="MODEL", nargs=count, help="a hub name, a checkpoint folder, a pack folder or tiny"
             )
@@ -99,6 +104,10 @@ def build_parser() -> ArgumentParser:
             _add_plan_options(command)
         if name in ("run", "chat", "verify", "eval"):
             _add_device_options(command)
+        if name in ("plan", "run"):
+            command.add_argument(
+                "--best-of", metavar="N", type=int, help="decode N answers together, and keep the likeliest"
+            )
         if name in ("run", "chat"):
             _add_sampling_options(command)
         if name in ("prepare", "calibrate", "synth"):
@@ -107,6 +116,13 @@ def build_parser() -> ArgumentParser:
             command.add_argument("--out", metavar="FILE", help="also save the result, as JSON")
         command.add_argument("--json", action="store_true", help="print one JSON object")
 
+    of["plan"].add_argument(
+        "--device", metavar="D", help="whose cores and memory to plan for: local, adb or adb:SERIAL"
+    )
+    of["report"].add_argument("--device", metavar="D", default="adb", help="adb (the default), adb:SERIAL or local")
+    of["report"].add_argument(
+        "--out", metavar="FILE", default="phone-report.json", help="where to save it (phone-report.json)"
+    )
     of["prepare"].add_argument("--quant", choices=["q4_0", "q8_0", "f16"], help="the weights' format (q4_0)")
     of["calibrate"].add_argument("--text", metavar="FILE", help="text to calibrate on, in place of the model's own")
     of["calibrate"].add_argument("--tokens", metavar="N", type=int, help="how much text to use")

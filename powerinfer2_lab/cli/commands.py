@@ -21,7 +21,9 @@ from .doctor import examine
 from ..device import launch
 from ..evaluation import evaluate
 from ..flash import PackWeights, prepare
+from ..phone import try_device
 from ..support.checkpoint import default_model
+from ..support.devices import open_device
 from ..support.display import Table, notify
 from ..support.errors import InputError
 from ..support.files import as_path, read_text
@@ -29,6 +31,7 @@ from ..support.pack import Pack, usable_pack
 from ..support.plan import Plan
 from ..support.reports import report_tables
 from ..support.sampling import Sampling, SamplingOptions
+from ..support.settings import load_settings
 from ..support.sizes import format_size
 from ..support.stats import caveats
 from ..verification import verify
@@ -53,9 +56,11 @@ def pack_and_plan(options: Namespace, **defaults: Any) -> tuple[Pack, Plan]:
     saved = Plan.load(options.plan) if options.plan else None
     given = {
         name: value
-        for name in ("memory", "offload", "context", "threads", "mode")
-        if (value := getattr(options, name)) is not None
+        for name in ("memory", "offload", "context", "threads", "mode", "accelerator", "best_of")
+        if (value := getattr(options, name, None)) is not None
     }
+    device = getattr(options, "device", "local") or load_settings().device
+    open_device(device)  # a phone that is not there is reported before any download
     pack = prepare(default_model() if options.model is None else options.model)
     if saved and saved.pack != pack.id:
         pack = usable_pack(calibrated_folder(pack)) or pack
@@ -64,20 +69,29 @@ def pack_and_plan(options: Namespace, **defaults: Any) -> tuple[Pack, Plan]:
     if options.mode == "sparse" and not pack.predictor:
         pack = usable_pack(calibrated_folder(pack)) or calibrate(pack)
     if saved is None:
-        return pack, make_plan(pack, **defaults | given)
+        return pack, make_plan(pack, device=device, **defaults | given)
     edited = replace(saved, **{name: given[name] for name in ("context", "threads") if name in given})
     same_regions = given.keys().isdisjoint({"memory", "offload"}) and options.mode in (None, saved.mode)
+    same_accelerator = options.accelerator in (None, saved.accelerator)
+    same_regions &= same_accelerator and given.get("best_of", 1) <= saved.batch
     if not given or (same_regions and needed_bytes(pack, edited) <= edited.memory_bytes):
         return pack, edited
     notify(f"These options change what fits, so the regions and buffers of {options.plan} are sized afresh.")
     resized = {"pack", "memory_bytes", "resident", "cold_neurons", "stream_clusters", "batch"}
-    kept = {name: value for name, value in asdict(saved).items() if name not in resized and value != ()}
-    return pack, make_plan(pack, **kept | ({} if "offload" in given else {"memory": saved.memory_bytes}) | given)
+    resized |= {"splits"} if saved.splits else set()
+    resized |= set() if same_accelerator else {"splits", "tile_neurons", "attention_share"}
+    resized |= set() if saved.hot else {"hot", "thresholds"}
+    kept = {name: value for name, value in asdict(saved).items() if name not in resized}
+    kept["best_of"] = max((rows for rows, _ in saved.splits), default=1)
+    return pack, make_plan(
+        pack, device=device, **kept | ({} if "offload" in given else {"memory": saved.memory_bytes}) | given
+    )
 
 
 def _sampling(options: Namespace) -> SamplingOptions:
-    checked = Sampling(**{field.name: getattr(options, field.name) for field in fields(Sampling)})
-    return cast(SamplingOptions, asdict(checked))
+    given = {field.name: value for field in fields(Sampling) if (value := getattr(options, field.name)) is not None}
+    Sampling(**given)  # so that a mistake is reported before the model loads
+    return cast(SamplingOptions, given)
 
 
 def _described(pack: Pack) -> Outcome:
@@ -121,12 +135,17 @@ def _plan(options: Namespace) -> Outcome:
 def _run(options: Namespace) -> Outcome:
     sampling = _sampling(options)
     with launch(*pack_and_plan(options), options.device, options.launcher) as runtime:
-        run = runtime.generate(options.prompt, raw=options.raw, echo=not options.json, **sampling)
+        run = runtime.generate(
+            options.prompt, raw=options.raw, echo=not options.json, best_of=options.best_of or 1, **sampling
+        )
     if not options.json:
         print()
     if options.timeline:
         run.timeline.save(options.timeline)
-    return Outcome({"text": run.text, "tokens": run.tokens, **asdict(run.stats)}, [run.stats.table()])
+    answers = [answer._asdict() for answer in run.answers]
+    return Outcome(
+        {"text": run.text, "tokens": run.tokens, "answers": answers, **asdict(run.stats)}, [run.stats.table()]
+    )
 
 
 def _chat(options: Namespace) -> Outcome:
@@ -184,6 +203,13 @@ def _bench(options: Namespace) -> Outcome:
     return Outcome(report, report_tables(report))
 
 
+def _report(options: Namespace) -> Outcome:
+    open_device(options.device)
+    report = try_device(prepare(default_model() if options.model is None else options.model), options.device)
+    rows = [(name, trial.get("error") or trial["summary"]) for name, trial in report["trials"].items()]
+    return Outcome(report, [Table([], [*rows, ("Saved as", options.out)], report["device"])])
+
+
 def _doctor(options: Namespace) -> Outcome:
     findings = examine()
     ok = all(finding.ok for finding in findings if finding.needed)
@@ -203,5 +229,6 @@ COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     "verify": _verify,
     "eval": _eval,
     "bench": _bench,
+    "report": _report,
     "doctor": _doctor,
 }

@@ -8,6 +8,8 @@ __all__ = ['Finding', 'examine']
 # %% ../../nbs/cli/doctor.ipynb #1e8a148a
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -18,9 +20,12 @@ from ..budget import make_plan
 from ..device import launch
 from ..flash import prepare
 from ..support.checkpoint import local_folder
+from ..support.cross import ndk_compiler, phone_libraries, zig_compiler
 from ..support.errors import LabError
 from ..support.host import describe_host, free_memory
 from ..support.hub import remote_size
+from ..support.phone import Phone
+from ..support.providers import EMULATED_SOC, SOCS, compiler_version
 from ..support.settings import load_settings
 from ..support.sizes import MiB, format_size
 
@@ -65,6 +70,27 @@ def _cap() -> str:
         return "can be made"
 
 
+def _accelerator(provider: str) -> str:
+    pack = prepare("tiny")
+    with launch(pack, make_plan(pack, accelerator=provider, splits=(), batch=8), "local") as runtime:
+        stats = runtime.generate("import ", max_tokens=1, echo=False).stats
+    return "runs" if stats.emulator_bytes is None else "runs, on Qualcomm's emulator"
+
+
+def _phone() -> str:
+    zig_compiler()
+    phone = Phone(load_settings().device.partition(":")[2])
+    return f"{phone.name}, {phone.placement(None)[0]} big cores, {format_size(phone.free_memory())} available"
+
+
+def _phone_libraries() -> str:
+    soc = EMULATED_SOC
+    with suppress(LabError):
+        soc = found if (found := Phone(load_settings().device.partition(":")[2]).soc) in SOCS else soc
+    phone_libraries("qnn", soc)
+    return f"found, for {soc}; they must be those of onnxruntime-qnn {compiler_version()}"
+
+
 def examine() -> list[Finding]:
     "Run every check."
     checks: list[tuple[str, bool, Callable[[], str]]] = [
@@ -73,6 +99,10 @@ def examine() -> list[Finding]:
         ("Cache", True, _cache),
         ("Runtime", True, _runtime),
         ("Default model", False, _model),
+        *((f"Accelerator {name}", False, partial(_accelerator, name)) for name in ("cpu", "qnn", "cuda")),
+        ("Phone", False, _phone),
+        ("Android NDK, for a phone's NPU", False, lambda: ndk_compiler()[0]),
+        ("Libraries, for a phone's NPU", False, _phone_libraries),
         ("Memory cap, for bench", False, _cap),
         (
             "llama.cpp, for bench",

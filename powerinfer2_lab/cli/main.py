@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         outcome = COMMANDS[options.command](options)
         print(json.dumps(outcome.data) if options.json else "\n\n".join(map(repr, outcome.tables)), flush=True)
-        if options.command == "bench" and options.out:  # after printing, so that a bad path loses nothing
+        if options.command in ("bench", "report") and options.out:  # after printing, so that a bad path loses nothing
             write_file(options.out, json.dumps(outcome.data, indent=1) + "\n")
     except LabError as error:
         print(f"pi2lab: {error}", file=sys.stderr)

@@ -7,6 +7,7 @@ __all__ = ['PLAN_VERSION', 'STRIP', 'CHOICES', 'Plan', 'expect_plan']
 
 # %% ../../nbs/support/plan.ipynb #11f3d4dd
 import json
+import math
 from dataclasses import MISSING, asdict, dataclass, fields
 from numbers import Integral, Real
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from .config import ModelConfig
 from .display import ShownAsTable, Table
 from .errors import PlanError
 from .files import read_json, write_file
@@ -31,6 +33,8 @@ CHOICES = {
     "schedule": ("cluster", "matrix", "serial"),
     "kernels": ("auto", "scalar", "avx2", "avx512", "neon", "neon-dot"),
     "io": ("auto", "uring", "threads", "buffered"),
+    "accelerator": ("none", "cpu", "qnn", "cuda"),
+    "accelerator_weights": ("int8", "int4"),
 }
 _RANGES = {
     "memory_bytes": (1, 2**48),
@@ -40,7 +44,26 @@ _RANGES = {
     "cluster_neurons": (STRIP, 4096),
     "stream_clusters": (1, 256),
     "cold_neurons": (0, 2**30),
+    "tile_neurons": (0, 2**18),
 }
+
+
+def _listed(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def _are_whole(values: Any, low: int, high: int) -> bool:
+    return isinstance(values, tuple | list) and all(isinstance(v, Integral) and low <= int(v) <= high for v in values)
+
+
+def _checked_splits(splits: Any, batch: int) -> tuple[tuple[int, int], ...]:
+    pairs = isinstance(splits, tuple | list) and all(_are_whole(pair, 0, 2**20) and len(pair) == 2 for pair in splits)
+    rows = [pair[0] for pair in splits] if pairs else [0]
+    if len(rows) > 16 or rows != sorted(set(rows)) or not _are_whole(rows, 1, batch):
+        raise PlanError(
+            f"splits cannot be {splits!r}. Give up to 16 pairs of rows and neurons, with rows rising from 1 to at most {batch}, the batch."
+        )
+    return tuple((int(count), int(neurons)) for count, neurons in splits)
 
 # %% ../../nbs/support/plan.ipynb #6956cdc7
 @dataclass(frozen=True, repr=False)
@@ -64,6 +87,14 @@ class Plan(ShownAsTable):
     schedule: str = "cluster"
     kernels: str = "auto"
     io: str = "auto"
+    cores: tuple[int, ...] = ()  # each thread's, in turn; none to leave that to the system
+    accelerator: str = "none"
+    accelerator_weights: str = "int8"
+    attention_share: float = 0.0  # of the heads of each projection, which the accelerator decodes
+    splits: tuple[
+        tuple[int, int], ...
+    ] = ()  # for passes of up to so many rows, the accelerator's neurons in each layer
+    tile_neurons: int = 0  # that the accelerator prefills at a time; 0 leaves prefill to the CPU
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -76,12 +107,50 @@ class Plan(ShownAsTable):
         if self.cluster_neurons % STRIP:
             raise PlanError(f"cluster_neurons cannot be {self.cluster_neurons}. Use a multiple of {STRIP}.")
         for name, kind, plain in ("resident", Integral, int), ("hot", Integral, int), ("thresholds", Real, float):
-            values = value.tolist() if isinstance(value := getattr(self, name), np.ndarray) else value
+            values = _listed(getattr(self, name))
             if not isinstance(values, tuple | list) or not all(
                 isinstance(v, kind) and abs(float(v)) < 1e38 for v in values
             ):
                 raise PlanError(f"{name} cannot be {values!r}. Give a list with one number for each layer.")
             object.__setattr__(self, name, tuple(map(plain, values)))
+        self._check_processors()
+
+    def _check_processors(self) -> None:
+        if not _are_whole(cores := _listed(self.cores), 0, 1023) or len(cores) > 256:
+            raise PlanError(f"cores cannot be {cores!r}. Give a list of the cores' numbers, or an empty one.")
+        if not (isinstance(share := self.attention_share, int | float) and 0 <= share <= 1):
+            raise PlanError(f"attention_share cannot be {share!r}. Use a number from 0 to 1.")
+        object.__setattr__(self, "cores", tuple(map(int, cores)))
+        object.__setattr__(self, "splits", _checked_splits(_listed(self.splits), self.batch))
+        if (self.accelerator == "none") == bool(self.splits or self.tile_neurons):
+            raise PlanError(
+                "An accelerator needs splits or tile_neurons, and they need an accelerator. Set both or neither, or make a new plan with --accelerator."
+            )
+
+    @property
+    def accelerator_neurons(self) -> int:
+        "The most that the accelerator holds of a layer."
+        return max((neurons for _, neurons in self.splits), default=0)
+
+    def split_for(self, rows: int) -> tuple[int, int]:
+        "The split that a pass of `rows` rows uses. More rows than the last has go through it in groups."
+        return next((split for split in self.splits if split[0] >= rows), self.splits[-1])
+
+    def head_rows(self, config: ModelConfig) -> dict[str, int]:
+        "The rows of each projection that the accelerator decodes: whole heads."
+        share, shapes = self.attention_share if self.splits else 0, config.layer_shapes()
+        return {
+            name: min(shapes[name][0], round(share * shapes[name][0] / config.head_dim) * config.head_dim)
+            for name in ("qkv", "output")
+        }
+
+    def tile_rows(self, config: ModelConfig) -> dict[str, int]:
+        "The rows of weights in each tile of prefill. A projection is cut into equal tiles, no larger than the FFN's."
+        if not self.tile_neurons:
+            return {}
+        room, shapes = self.tile_neurons * len(config.ffn_parts) * config.hidden, config.layer_shapes()
+        counts = {name: math.ceil(math.prod(shapes[name]) / room) for name in ("qkv", "output")}
+        return {name: math.ceil(shapes[name][0] / count) for name, count in counts.items()} | {"ffn": self.tile_neurons}
 
     def check(self, pack: Pack) -> None:
         "Raise unless this plan can run `pack`."
@@ -98,11 +167,16 @@ class Plan(ShownAsTable):
                 raise PlanError(
                     f"{name} has {len(getattr(self, name))} entries. Give one for each of the {config.layers} layers."
                 )
-        for count in self.resident + self.hot:
+        for count in (*self.resident, *self.hot, *(neurons for _, neurons in self.splits)):
             if not 0 <= count <= config.neurons or (count % STRIP and count != config.neurons):
                 raise PlanError(
-                    f"resident and hot cannot hold {count}. Use multiples of {STRIP}, up to {config.neurons}."
+                    f"resident, hot and splits cannot hold {count}. Use multiples of {STRIP}, up to {config.neurons}."
                 )
+
+        if self.accelerator_neurons > min(self.resident):
+            raise PlanError(
+                f"The accelerator's {self.accelerator_neurons} neurons count as resident. Raise resident to that in every layer, or lower the splits."
+            )
 
     def as_json(self) -> dict[str, Any]:
         return {"format": "powerinfer2_lab.plan", "version": PLAN_VERSION, **asdict(self)}
@@ -135,7 +209,7 @@ class Plan(ShownAsTable):
         rows = [
             ("Budget", format_size(self.memory_bytes)),
             ("Context", f"{self.context} tokens"),
-            ("Threads", str(self.threads)),
+            ("Threads", f"{self.threads}" + (f", on cores {', '.join(map(str, self.cores))}" if self.cores else "")),
             ("Resident neurons", span(self.resident)),
             ("Read-ahead", f"{self.stream_clusters} clusters of {self.cluster_neurons} neurons"),
         ]
@@ -144,6 +218,14 @@ class Plan(ShownAsTable):
                 ("Always computed", span(self.hot)),
                 ("Cold cache", f"{self.cold_neurons} neurons, policy {self.policy}"),
                 ("Pipeline", f"{self.schedule} schedule, {self.loading} loading"),
+            ]
+        if self.accelerator != "none":
+            neurons = ", ".join(f"{neurons} at batch {count}" for count, neurons in self.splits)
+            shared = f"{self.attention_share:.0%} of heads; neurons {neurons}; in {self.accelerator_weights}"
+            tiles = f"chunks of {self.batch} tokens, tiles of {self.tile_neurons} neurons"
+            rows += [
+                (f"Prefill on {self.accelerator}", tiles if self.tile_neurons else "nothing"),
+                (f"Decode on {self.accelerator}", shared if self.splits else "nothing"),
             ]
         return Table([], rows, f"Plan for {self.mode} mode")
 

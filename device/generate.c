@@ -1,0 +1,119 @@
+#include "generate.h"
+
+enum { MAX_STOPS = 64 };
+
+typedef struct {
+    Server *server;
+    Fault *fault;
+    Sampler sampler;
+    uint64_t states[MAX_BATCH]; // of each answer's random numbers
+    double stops[MAX_STOPS];
+    int stop_count, prompt_length, answers;
+    Row rows[MAX_BATCH]; // of the next pass: the answers that go on
+    int live;
+} Generation;
+
+// Prefill what the KV cache lacks of the prompt. Returns the rows of the last pass, or 0 if it was cut short.
+static int prefill(Generation *generation, const int32_t *prompt, bool reuse) {
+    Engine *engine = &generation->server->engine;
+    int length = generation->prompt_length, count = 0;
+    for (int sequence = reuse; sequence < MAX_BATCH; sequence++)
+        sequences_fork(&engine->sequences, sequence, sequence, 0);
+    // The last token is always run, because its logits were not kept.
+    for (int done = sequences_shared_prefix(&engine->sequences, prompt, length - 1); done < length; done += count) {
+        reply_begin("prefilling");
+        reply_number("done", done);
+        reply_end(NULL, 0);
+        count = min_int(engine->plan.batch, length - done);
+        for (int i = 0; i < count; i++) generation->rows[i] = (Row){prompt[done + i], done + i, 0, i - 1};
+        if (request_waiting() ||
+            !engine_forward(engine, &(Pass){.rows = generation->rows, .count = count}, generation->fault))
+            return 0;
+    }
+    return count;
+}
+
+// Choose and send the token at `position` of one answer. Unless that ends the answer, it joins the next pass.
+static bool extend(Generation *generation, int sequence, int position, const float *logits) {
+    Engine *engine = &generation->server->engine;
+    generation->sampler.state = generation->states[sequence];
+    int32_t token = sampler_pick(&generation->sampler, logits, engine->config->vocab);
+    generation->states[sequence] = generation->sampler.state;
+    if (token < 0)
+        return fail(generation->fault, FAULT_PACK,
+                    "The model's numbers overflowed. Check its checkpoint, and prepare it again%s.",
+                    engine->accelerator.onnx ? "; or use --accelerator none, which has a wider range" : "");
+    reply_begin("token");
+    reply_number("token", token);
+    reply_number("sequence", sequence);
+    if (generation->answers > 1) reply_number("log_probability", log_probability(logits, engine->config->vocab, token));
+    reply_number("accelerator_neurons", engine->hybrid.split->neurons);
+    reply_number("cold_neurons", engine->pipeline.residency.cache.capacity);
+    reply_number("time_s", (double)platform_now() / 1e9);
+    reply_end(NULL, 0);
+    bool ended = false;
+    for (int i = 0; i < generation->stop_count; i++) ended |= generation->stops[i] == token;
+    if (!ended) generation->rows[generation->live++] = (Row){token, position, sequence, NO_PARENT};
+    // The cells of an answer that has ended go to the others. A lone answer keeps them, for the conversation's next
+    // turn.
+    if (ended && generation->answers > 1)
+        sequences_fork(&engine->sequences, sequence, sequence, generation->prompt_length);
+    return true;
+}
+
+static bool decode_step(Generation *generation) {
+    Engine *engine = &generation->server->engine;
+    int count = generation->live;
+    if (!engine_forward(engine, &(Pass){.rows = generation->rows, .count = count, .decode = true}, generation->fault))
+        return false;
+    const float *logits = NULL;
+    generation->live = 0; // `extend` writes each row at or before the place that it is read from
+    for (int i = 0; i < count; i++, logits += engine->config->vocab) {
+        if (i % LOGIT_ROWS == 0) logits = engine_logits(engine, i, min_int(LOGIT_ROWS, count - i), NULL);
+        if (!extend(generation, generation->rows[i].sequence, generation->rows[i].position + 1, logits)) return false;
+    }
+    return true;
+}
+
+static bool cut_short(Fault *fault) {
+    return fail(fault, FAULT_INPUT, "Another request cut this answer short. Let a stream end before the next call.");
+}
+
+bool generate(Server *server, const Request *request, Fields fields) {
+    Engine *engine = &server->engine;
+    Fault *fault = fields.fault;
+    int length = (int)(request->bytes / sizeof(int32_t)), context = engine->plan.context;
+    Generation generation = {
+        .server = server,
+        .fault = fault,
+        .sampler.temperature = field_number(fields, "temperature", 0, 1e6),
+        .sampler.top_k = (int)field_integer(fields, "top_k", 0, INT32_MAX),
+        .sampler.top_p = field_number(fields, "top_p", 0, 1),
+        .sampler.choices = server->choices,
+        .prompt_length = length,
+        .answers =
+            json_get(fields.object, "answers") ? (int)field_integer(fields, "answers", 1, engine->plan.batch) : 1,
+    };
+    generation.stop_count = field_numbers(fields, "stops", 0, MAX_STOPS, 0, INT32_MAX, generation.stops);
+    int64_t most = field_integer(fields, "max_tokens", 1, INT32_MAX),
+            seed = field_integer(fields, "seed", 0, (int64_t)1 << 53);
+    bool reuse = field_flag(fields, "reuse");
+    if (length < 1 || length > context)
+        fail(fault, FAULT_INPUT, "The prompt has %d tokens. Give from 1 to %d, or a larger --context.", length,
+             context);
+    if (!no_fault(fault)) return false;
+
+    server_report(server, "began");
+    int rows = prefill(&generation, (const int32_t *)request->payload, reuse);
+    if (!rows) return cut_short(fault);
+    const float *logits = engine_logits(engine, rows - 1, 1, NULL);
+    server_report(server, "prefilled");
+    for (int sequence = 0; sequence < generation.answers; sequence++) {
+        generation.states[sequence] = (uint64_t)seed + sequence;
+        sequences_fork(&engine->sequences, sequence, 0, length);
+        if (!extend(&generation, sequence, length, logits)) return false;
+    }
+    for (int64_t made = 1; generation.live && made < most && length + generation.live * made <= context; made++)
+        if (request_waiting() || !decode_step(&generation)) return cut_short(fault);
+    return true;
+}

@@ -1,0 +1,5 @@
+// The `generate` request: prefill a prompt once, and decode one answer or several together. Main thread only.
+#pragma once
+#include "commands.h"
+
+bool generate(Server *server, const Request *request, Fields fields);
