@@ -68,7 +68,8 @@ void hybrid_release(Hybrid *hybrid) {
 }
 
 bool hybrid_reserve(Hybrid *hybrid, Fault *fault) {
-    return budget_charge(&hybrid->accelerator->machine->budget, &hybrid->charged, hybrid->split->bytes, fault);
+    return !hybrid->split_count ||
+           budget_charge(&hybrid->accelerator->machine->budget, &hybrid->charged, hybrid->split->bytes, fault);
 }
 
 // ---- On the accelerator's thread. ----

@@ -143,7 +143,8 @@ def needed_bytes(pack: Pack, plan: Plan) -> int:
 def spare_slots(pack: Pack, plan: Plan) -> list[int]:
     "For each split, the slots that the cold cache gains because it takes less memory than the largest."
     sizes = [sum(pair) for pair in split_bytes(pack, plan)][: len(plan.splits)]
-    return [max(0, max(sizes) - size - 16 * KiB) // pack.bundle_bytes for size in sizes]
+    most = pack.config.layers * pack.config.neurons - plan.cold_neurons
+    return [min(most, max(0, max(sizes) - size - 16 * KiB) // pack.bundle_bytes) for size in sizes]
 
 # %% ../nbs/15_budget.ipynb #a1b6039a
 def spread(neurons: int, layers: int, width: int) -> tuple[int, ...]:

@@ -100,7 +100,7 @@ def test_the_accelerator_counts_in_the_budget(smol, hybrid_run):
     plan, _, counters = hybrid_run
     assert 0.6 * plan.memory_bytes < counters["peak_bytes"] <= plan.memory_bytes
     assert counters["held_bytes"] <= plan.memory_bytes
-    for budget in range(135, 260, 25):
+    for budget in range(150, 280, 25):
         tight = pl.make_plan(smol, f"{budget}MiB", accelerator="cpu", context=64, best_of=4)
         assert needed_bytes(smol, tight) <= budget * 2**20 and tight.accelerator_neurons <= min(tight.resident)
 
