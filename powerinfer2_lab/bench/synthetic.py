@@ -105,7 +105,7 @@ def audit(pack: Pack, tokens: int = 256, watched: int = 32) -> dict[str, float]:
     with launch(pack, plan, "local") as runtime, progress("Auditing", tokens, "tok") as bar:
         for position in range(tokens):
             rows = np.array(chain([token], position), np.int32).tobytes()
-            taps = runtime.connection.call("forward", rows, rows=1, logits=1, sparse=True, taps=True)
+            taps = runtime.connection.call("forward", rows, rows=1, logits=1, decode=True, taps=True)
             inputs.append(
                 np.array([np.frombuffer(t["payload"], np.float32) for t in taps if t.get("name") == "ffn_norm"])
             )
