@@ -89,6 +89,7 @@ def graph_bytes(pack: Pack, plan: Plan, neurons: int) -> int:
     counts = plan.head_rows(config) | dict.fromkeys(config.ffn_parts, neurons)
     bits = 8 if plan.accelerator_weights == "int8" else 4 + 8 * OUTLIER_SHARE
     weights = sum(count * shapes[name][1] for name, count in counts.items())
+    weights += math.ceil(OUTLIER_SHARE * neurons * config.hidden) if bits == 8 else 0  # `down` always has outliers
     return config.layers * (math.ceil(weights * bits / 8) + 256 * KiB * sum(map(bool, counts.values())))
 
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Inputs', 'OUTLIER_SHARE', 'HEADROOM', 'Channels', 'per_channel', 'calibration_tokens', 'layer_inputs', 'NpuMatrix',
-           'for_npu', 'Grid', 'npu_share', 'shares_of', 'hybrid_project', 'hybrid_ffn']
+           'with_outliers', 'for_npu', 'Grid', 'npu_share', 'shares_of', 'hybrid_project', 'hybrid_ffn']
 
 # %% ../nbs/13_npu.ipynb #79206fcf
 from collections.abc import Iterator, Mapping
@@ -46,6 +46,10 @@ class Channels(NamedTuple):
 
     def values(self) -> Floats:
         return np.asarray(self.codes * self.scales[:, None], np.float32)
+
+    def times(self, factors: Floats | float) -> "Channels":
+        "With each row multiplied by its factor, which rounds nothing."
+        return self._replace(scales=np.asarray(self.scales * factors, np.float32))
 
 
 def per_channel(matrix: Floats, bits: int) -> Channels:
@@ -100,16 +104,22 @@ class NpuMatrix(NamedTuple):
             values[:, self.columns] = self.outliers.values()
         return values
 
+    def times(self, factors: Floats) -> "NpuMatrix":
+        return NpuMatrix(self.bulk.times(factors), self.columns, self.outliers and self.outliers.times(factors))
 
-def for_npu(matrix: Floats, inputs: Floats, form: str) -> NpuMatrix:
-    "`matrix` in the form `int8`, or `int4` with 8-bit outliers, which are chosen by a sample of its `inputs`."
-    if form == "int8":
-        return NpuMatrix(per_channel(matrix, 8))
+
+def with_outliers(matrix: Floats, inputs: Floats, bits: int) -> NpuMatrix:
+    "`matrix` with a bulk of `bits` bits, and 8-bit outliers, which are chosen by a sample of its `inputs`."
     loudness = np.abs(matrix).max(axis=0) * np.sqrt(np.mean(inputs**2, axis=0))
     columns = np.sort(np.argsort(-loudness, kind="stable")[: max(1, int(OUTLIER_SHARE * len(loudness)))])
     bulk = matrix.copy()
     bulk[:, columns] = 0
-    return NpuMatrix(per_channel(bulk, 4), columns, per_channel(matrix[:, columns], 8))
+    return NpuMatrix(per_channel(bulk, bits), columns, per_channel(matrix[:, columns], 8))
+
+
+def for_npu(matrix: Floats, inputs: Floats, form: str) -> NpuMatrix:
+    "`matrix` in the form `int8`, or `int4` with outliers."
+    return NpuMatrix(per_channel(matrix, 8)) if form == "int8" else with_outliers(matrix, inputs, 4)
 
 # %% ../nbs/13_npu.ipynb #a9c694b5
 HEADROOM = 2
@@ -134,12 +144,11 @@ def npu_share(config: ModelConfig, layer: Layer, inputs: Inputs, plan: Plan, neu
     "The accelerator's part of each matrix, with a row for each output, when it has so many `neurons`."
     counts = plan.head_rows(config) | dict.fromkeys(config.ffn_parts, neurons)
     rows = {name: np.asarray(layer[name][:count]) for name, count in counts.items() if count}
-    return {
-        name: for_npu(matrix.T, inputs[name][:, :neurons], plan.accelerator_weights)
-        if name == "down"
-        else for_npu(matrix, inputs[name], plan.accelerator_weights)
-        for name, matrix in rows.items()
-    }
+    form = plan.accelerator_weights
+    share = {name: for_npu(matrix, inputs[name], form) for name, matrix in rows.items() if name != "down"}
+    if neurons:
+        share["down"] = with_outliers(rows["down"].T, inputs["down"][:, :neurons], share["up"].bulk.bits)
+    return share
 
 
 def shares_of(pack: Pack, plan: Plan) -> Iterator[tuple[Layer, Inputs, dict[int, dict[str, NpuMatrix]]]]:

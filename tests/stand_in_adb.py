@@ -12,7 +12,8 @@ from socketserver import StreamRequestHandler, ThreadingTCPServer
 
 TOOLS = {
     "getprop": 'cat "$PHONE/properties/$1" 2>/dev/null || echo',
-    "df": 'echo "Filesystem 1024-blocks Used Available Capacity Mounted on"; echo "/dev/block/dm-1 9 9 $(cat "$PHONE/free") 9% /data"',
+    "df": 'echo "Filesystem 1024-blocks Used Available Capacity Mounted on"; '
+    'echo "/dev/block/dm-1 9 9 $(cat "$PHONE/free") 9% /data"',
     "dumpsys": 'cat "$PHONE/battery"',
 }
 FILES = {
@@ -23,7 +24,8 @@ FILES = {
     "free": "50000000",
     "battery": "  USB powered: false\n  temperature: 305",
     "proc/meminfo": "MemAvailable:    4000000 kB",
-    "proc/cpuinfo": "processor\t: 0\nFeatures\t: fp asimd asimddp\nCPU implementer\t: 0x41\nCPU architecture: 8\nCPU part\t: 0xd0c\n",
+    "proc/cpuinfo": "processor\t: 0\nFeatures\t: fp asimd asimddp\nCPU implementer\t: 0x41\n"
+    "CPU architecture: 8\nCPU part\t: 0xd0c\n",
     "system/bin/app_process": "",
     "sys/class/thermal/thermal_zone0/type": "cpu-1-0",
     "sys/class/thermal/thermal_zone0/temp": "48200",

@@ -69,6 +69,11 @@ def test_a_provider_that_is_missing_is_an_error_and_not_a_run_on_the_cpu(tiny):
         pl.launch(tiny, pl.make_plan(tiny, accelerator="cuda", splits=()))
 
 
+def test_a_real_models_loud_neurons_do_not_drown_the_rest(smol):
+    result = pl.verify(smol, pl.make_plan(smol, accelerator="cpu", context=64))
+    assert result.ok, result
+
+
 @pytest.fixture(scope="module")
 def hybrid_run(smol):
     plan = pl.make_plan(smol, offload=0.6, accelerator="cpu", threads=1, context=64, best_of=2)
@@ -116,7 +121,8 @@ def test_rebalancing_gives_the_slower_side_less(smol, hybrid_run):
 
 
 def test_the_split_and_the_cold_cache_move_with_the_batch(sparse_tiny):
-    plan = pl.make_plan(sparse_tiny, offload=0.5, mode="sparse", accelerator="cpu", best_of=4)
+    splits = (1, 128), (2, 256), (4, 384)
+    plan = pl.make_plan(sparse_tiny, offload=0.5, mode="sparse", accelerator="cpu", splits=splits)
     with pl.launch(sparse_tiny, plan) as runtime:
         steps = [runtime.generate("def ", best_of=count, max_tokens=3).steps[-1] for count in (4, 2, 1, 3, 7)]
         runtime.forward(chain([5, 6, 7]), reset=True)

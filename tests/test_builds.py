@@ -39,6 +39,7 @@ def test_sanitizers_find_nothing(sanitized, sparse_tiny, sparse_awkward, held_ou
         (sparse_tiny, {"mode": "sparse", "loading": "two-phase"}),
         (sparse_tiny, {"mode": "sparse", "loading": "rows", "schedule": "serial", "policy": "none"}),
         (sparse_tiny, {"mode": "sparse", "schedule": "matrix", "kernels": "scalar"}),
+        (sparse_tiny, {"mode": "sparse", "accelerator": "cpu", "splits": [(1, 64), (8, 128)]}),
     ]
     for pack, settings in cases:
         plans = [

@@ -150,9 +150,7 @@ def _run(options: Namespace) -> Outcome:
 
 def _chat(options: Namespace) -> Outcome:
     sampling, (pack, plan) = _sampling(options), pack_and_plan(options)
-    pack.tokenizer.encode_chat(
-        [{"role": "user", "content": "Hello"}]
-    )  # a model that cannot chat says so before anyone types
+    pack.tokenizer.encode_chat([{"role": "user", "content": "Hello"}])  # a model that cannot chat says so now
     typed = sys.stdin.isatty()
     with launch(pack, plan, options.device, options.launcher) as runtime:
         runtime.reset(options.system)

@@ -41,7 +41,8 @@ def ndk_compiler() -> list[str]:
         for compiler in ndk.glob("toolchains/llvm/prebuilt/*/bin/aarch64-linux-android28-clang"):
             return [str(compiler)]
     raise DeviceError(
-        "An accelerator on a phone needs the Android NDK. Get it from developer.android.com/ndk, and set ANDROID_NDK_HOME to its folder."
+        "An accelerator on a phone needs the Android NDK. "
+        "Get it from developer.android.com/ndk, and set ANDROID_NDK_HOME to its folder."
     )
 
 
@@ -65,7 +66,8 @@ def build_for_phone(compiler: Sequence[str]) -> Path:
                 if result.returncode:
                     said = " ".join(result.stderr.split())[-400:]
                     raise DeviceError(
-                        f"The runtime does not compile for the phone ({said}). Reinstall {compiler[0] if len(compiler) == 1 else 'ziglang'}."
+                        f"The runtime does not compile for the phone ({said}). "
+                        f"Reinstall {compiler[0] if len(compiler) == 1 else 'ziglang'}."
                     )
     return folder / RUNTIME
 
@@ -99,7 +101,8 @@ def phone_libraries(provider: str, soc: str) -> Path:
     if missing := [name for name in needed if name not in found]:
         archives = ", ".join(dict.fromkeys(needed[name] for name in missing))
         raise DeviceError(
-            f"The phone's accelerator lacks {', '.join(missing)}. Download the .aar of {archives} from Maven Central into one folder, and set PI2LAB_ANDROID_LIBS to it."
+            f"The phone's accelerator lacks {', '.join(missing)}. "
+            f"Download the .aar of {archives} from Maven Central into one folder, and set PI2LAB_ANDROID_LIBS to it."
         )
     folder = cache_folder("runtimes", "libraries", [hashlib.sha256(data).hexdigest() for data in found.values()])
     if not folder.exists():

@@ -34,10 +34,8 @@ class Computer:
 
     def suit(self, pack: Pack, plan: Plan) -> Plan:
         if plan.accelerator != "none":
-            (
-                runtime_command(),
-                local_provider(plan.accelerator),
-            )  # so that what is missing is said before graphs are built
+            runtime_command()  # so that what is missing is said before graphs are built
+            local_provider(plan.accelerator)
         return plan
 
     def install(self, pack: Pack, plan: Plan, graphs: Path | None, launcher: Launcher) -> Installed:

@@ -54,7 +54,8 @@ class Storage:
         words = adb.run(self.serial, f"df -Pk {shlex.quote(self.home)}").output.split()
         if len(words) > 3 and words[-3].isdecimal() and (free := int(words[-3]) * KiB) < needed + SPARE_STORAGE:
             raise DeviceError(
-                f"The phone's storage is too full: it has {format_size(free)} free, and needs {format_size(needed + SPARE_STORAGE)}. "
+                f"The phone's storage is too full: it has {format_size(free)} free, "
+                f"and needs {format_size(needed + SPARE_STORAGE)}. "
                 f"Free some, and try again. Earlier packs are in {HOME}."
             )
 
@@ -78,7 +79,8 @@ class Storage:
                     if problem := adb.push(self.serial, path, folder, sent, bar.update):
                         self.missing(delivery)  # which says so if the storage has filled up
                         raise DeviceError(
-                            f"Cannot push {path.name} to the phone: {problem}. Check its storage and the cable, and try again."
+                            f"Cannot push {path.name} to the phone: {problem}. "
+                            "Check its storage and the cable, and try again."
                         )
 
 
@@ -121,11 +123,13 @@ class Phone:
         "Refuse, before any long work, a plan that cannot run here. One that names no cores is given the big ones."
         if plan.memory_bytes > (free := self.free_memory()):
             raise DeviceError(
-                f"The plan takes {format_size(plan.memory_bytes)}, and the phone has {format_size(free)} of memory free. Close some apps, or use a smaller --memory."
+                f"The plan takes {format_size(plan.memory_bytes)}, "
+                f"and the phone has {format_size(free)} of memory free. Close some apps, or use a smaller --memory."
             )
         if plan.accelerator == "cuda" or (plan.accelerator == "qnn" and self.soc not in SOCS):
             raise DeviceError(
-                f"The {self.name} has no {plan.accelerator} accelerator that we can use; the NPUs are those of {', '.join(SOCS)}. Use --accelerator none."
+                f"The {self.name} has no {plan.accelerator} accelerator that we can use; "
+                f"the NPUs are those of {', '.join(SOCS)}. Use --accelerator none."
             )
         if plan.accelerator != "none":
             ndk_compiler(), phone_libraries(plan.accelerator, self.soc)
@@ -134,7 +138,8 @@ class Phone:
             return plan
         if plan.threads > len(cores):
             notify(
-                f"The phone has {len(cores)} big cores, so it gets that many threads. To use more, list the plan's cores."
+                f"The phone has {len(cores)} big cores, so it gets that many threads. "
+                "To use more, list the plan's cores."
             )
         return replace(plan, threads=min(plan.threads, len(cores)), cores=cores[: plan.threads])
 

@@ -61,7 +61,8 @@ def _checked_splits(splits: Any, batch: int) -> tuple[tuple[int, int], ...]:
     rows = [pair[0] for pair in splits] if pairs else [0]
     if len(rows) > 16 or rows != sorted(set(rows)) or not _are_whole(rows, 1, batch):
         raise PlanError(
-            f"splits cannot be {splits!r}. Give up to 16 pairs of rows and neurons, with rows rising from 1 to at most {batch}, the batch."
+            f"splits cannot be {splits!r}. "
+            f"Give up to 16 pairs of rows and neurons, with rows rising from 1 to at most {batch}, the batch."
         )
     return tuple((int(count), int(neurons)) for count, neurons in splits)
 
@@ -91,9 +92,7 @@ class Plan(ShownAsTable):
     accelerator: str = "none"
     accelerator_weights: str = "int8"
     attention_share: float = 0.0  # of the heads of each projection, which the accelerator decodes
-    splits: tuple[
-        tuple[int, int], ...
-    ] = ()  # for passes of up to so many rows, the accelerator's neurons in each layer
+    splits: tuple[tuple[int, int], ...] = ()  # the most rows in a pass, and the accelerator's neurons a layer for it
     tile_neurons: int = 0  # that the accelerator prefills at a time; 0 leaves prefill to the CPU
 
     def __post_init__(self) -> None:
@@ -124,7 +123,8 @@ class Plan(ShownAsTable):
         object.__setattr__(self, "splits", _checked_splits(_listed(self.splits), self.batch))
         if (self.accelerator == "none") == bool(self.splits or self.tile_neurons):
             raise PlanError(
-                "An accelerator needs splits or tile_neurons, and they need an accelerator. Set both or neither, or make a new plan with --accelerator."
+                "An accelerator needs splits or tile_neurons, and they need an accelerator. "
+                "Set both or neither, or make a new plan with --accelerator."
             )
 
     @property
@@ -175,7 +175,8 @@ class Plan(ShownAsTable):
 
         if self.accelerator_neurons > min(self.resident):
             raise PlanError(
-                f"The accelerator's {self.accelerator_neurons} neurons count as resident. Raise resident to that in every layer, or lower the splits."
+                f"The accelerator's {self.accelerator_neurons} neurons count as resident. "
+                "Raise resident to that in every layer, or lower the splits."
             )
 
     def as_json(self) -> dict[str, Any]:

@@ -112,7 +112,8 @@ def compile_for_npu(sources: Sequence[Path], soc: str) -> None:
             log.seek(0)
             said = log.read().decode(errors="replace").strip().rpartition("\n")[2][:400] or "its compiler crashed"
             raise DeviceError(
-                f"The NPU of {soc} refuses the graph {sources[done].stem} ({said}). Use --accelerator none, or a plan with other accelerator_weights, splits or tile_neurons."
+                f"The NPU of {soc} refuses the graph {sources[done].stem} ({said}). "
+                "Use --accelerator none, or a plan with other accelerator_weights, splits or tile_neurons."
             )
 
 

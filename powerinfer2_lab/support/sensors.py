@@ -16,7 +16,10 @@ from typing import Any, NamedTuple
 from .errors import DeviceError
 
 # %% ../../nbs/support/sensors.ipynb #00cd8a3c
-CORES_PROBE = "cd /sys/devices/system/cpu && grep -sH . cpu[0-9]*/cpu_capacity cpu[0-9]*/cpufreq/cpuinfo_max_freq cpu[0-9]*/online"
+CORES_PROBE = (
+    "cd /sys/devices/system/cpu && "
+    "grep -sH . cpu[0-9]*/cpu_capacity cpu[0-9]*/cpufreq/cpuinfo_max_freq cpu[0-9]*/online"
+)
 
 
 def core_speeds(listing: str) -> dict[int, int]:

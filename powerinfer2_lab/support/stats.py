@@ -104,7 +104,7 @@ def stats_from(
     prompt_tokens: int,
     decoded: int,
 ) -> Stats:
-    "From the replies `loaded`, `began`, `prefilled` and `done`, the time at which each pass ended, and the rows decoded."
+    "From the replies `loaded`, `began`, `prefilled` and `done`, when each pass ended, and the rows decoded."
     began, prefilled, done = (replies[name] for name in ("began", "prefilled", "done"))
     latencies = [later - earlier for earlier, later in pairwise(times)]
     ttft, config = prefilled["time_s"] - began["time_s"], pack.config
