@@ -136,7 +136,8 @@ def stream_tokens(
     "Yield text as it comes, and return the finished run. With `reuse`, the KV cache keeps what still matches `prompt`."
     pack, plan = model.pack, model.plan
     check_request(plan, prompt, answers)
-    request = sampling.as_request(pack.tokenizer.stop_tokens) | {"reuse": reuse, "answers": int(answers)}
+    request = sampling.as_request(pack.tokenizer.stop_tokens)
+    request |= {"reuse": reuse, "answers": int(answers)}
     latest: dict[str, Message] = {"loaded": model.loaded}
     decoder, text, events, cached = TextStream(pack.tokenizer, prompt), "", [], len(prompt)
     replies = model.connection.request("generate", np.array(prompt, np.int32).tobytes(), **request)

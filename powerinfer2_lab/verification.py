@@ -164,7 +164,7 @@ def cache_error(pack: Pack, plan: Plan, recording: Recording) -> float:
     for rows in (p for p in passes(plan) if p.start >= PROMPT):
         if plan.splits:
             cache.resize(plan.resident, plan.cold_neurons + spare[plan.split_for(rows.stop - rows.start)])
-        cache.simulate(masks[rows.start - PROMPT : rows.stop - PROMPT].any(axis=0, keepdims=True))
+        cache.simulate(np.array([masks[rows.start - PROMPT : rows.stop - PROMPT].any(axis=0)]))
     expected = {"hits": cache.cold.hits, "misses": cache.cold.misses, "evictions": len(cache.cold.log)}
     return float(sum(abs(recording.counters[name] - count) for name, count in expected.items()))
 

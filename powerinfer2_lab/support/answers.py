@@ -96,7 +96,7 @@ class Run(ShownAsTable):
         import matplotlib.pyplot as plt
 
         steps, latencies = self.steps[1:], self.stats.token_latencies_s
-        curves = {
+        curves: dict[str, Sequence[float]] = {
             "sequences": [step.sequences for step in steps],
             "tokens a second": [step.sequences / seconds for step, seconds in zip(steps, latencies, strict=True)],
             "accelerator's\nneurons a layer": [step.accelerator_neurons for step in steps],
