@@ -98,7 +98,7 @@ class Evaluation(ShownAsTable):
             )
         return Table([], rows, f"{self.model}: {self.tokens} tokens, against the {self.against} model")
 
-# %% ../nbs/21_evaluation.ipynb #bd546845
+# %% ../nbs/21_evaluation.ipynb #8ea3d75b
 def score_runtime(model: LoadedModel, chunks: Chunks, references: Iterable[Floats | Array], against: str) -> Evaluation:
     "Score the runtime on `chunks`, given the reference's logits for each."
     config, half, scores, computed = model.pack.config, chunks.shape[1] // 2, [], 0

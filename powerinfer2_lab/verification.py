@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PASSES', 'PROMPT', 'TOKENS', 'Shares', 'TOLERANCE', 'ACCELERATOR_TOLERANCE', 'Recording', 'record', 'passes',
            'relative_error', 'matrix_twin', 'layer_errors', 'predictor_error', 'cache_error', 'sampler_error', 'Stage',
-           'Verification', 'verify']
+           'Verification', 'tolerance_of', 'arithmetic_errors', 'verify']
 
 # %% ../nbs/17_verification.ipynb #d764af29
 from collections import defaultdict
@@ -210,44 +210,41 @@ class Verification(ShownAsTable):
         return Table(["Stage", "Error", "Tolerance", ""], rows, self.title)
 
 
-def verify(pack: Pack, plan: Plan | None = None, device: str | None = None, launcher: Launcher = None) -> Verification:
-    "Compare each stage of the runtime, running `pack` under `plan`, with its twin in the reference."
-    with launch(pack, plan, device, launcher) as runtime:
-        recording, plan, weights, last = record(runtime), runtime.plan, PackWeights(pack), pack.config.layers
-        choices = [Stage("sampler", sampler_error(runtime, recording), 0)]
-    taps = recording.taps
+def tolerance_of(stage: str, plan: Plan) -> float:
+    projections = plan.accelerator != "none" and stage in ("qkv", "output")
+    ffns = (stage == "ffn_prefill" and plan.tile_neurons) or (stage == "ffn_decode" and plan.splits)
+    return ACCELERATOR_TOLERANCE if projections or ffns else TOLERANCE
+
+# %% ../nbs/17_verification.ipynb #ac27dbb2
+def arithmetic_errors(pack: Pack, plan: Plan, recording: Recording) -> dict[str, float]:
+    "The worst error of each stage that makes no choice."
+    taps, weights, last = recording.taps, PackWeights(pack), pack.config.layers
     errors = {"embedding": relative_error(taps["residual", 0], weights.tensor("embedding")[recording.tokens])}
     with progress("Verifying", last, "layer") as bar:
         for index, shares in enumerate((layer[2] for layer in shares_of(pack, plan)) if plan.splits else [None] * last):
-            errors |= {
-                name: max(error, errors.get(name, 0)) for name, error in layer_errors(pack, plan, taps, index, shares)
-            }
+            for name, error in layer_errors(pack, plan, taps, index, shares):
+                errors[name] = max(error, errors.get(name, 0))
             bar.update()
     head = load_head(weights)
-    errors["norm"] = relative_error(
-        taps["norm", last], rms_norm(jnp.asarray(taps["residual", last]), head["norm"], pack.config.norm_eps)
-    )
-    errors["logits"] = relative_error(
-        taps["logits", last], project(head, "head", jnp.asarray(taps["norm", last]), runtime_rounding(pack.quant))
-    )
-    if plan.mode == "sparse":
-        choices += [
-            Stage("predictor", predictor_error(pack, plan, recording), TOLERANCE),
-            Stage("cache", cache_error(pack, plan, recording), 0),
-        ]
-    title = f"{pack.label}, {plan.mode} mode, {runtime.loaded['kernels']} kernels"
-    accelerated = {
-        "qkv": plan.accelerator != "none",
-        "output": plan.accelerator != "none",
-        "ffn_prefill": plan.tile_neurons,
-        "ffn_decode": plan.splits,
+    expected = {
+        "norm": rms_norm(jnp.asarray(taps["residual", last]), head["norm"], pack.config.norm_eps),
+        "logits": project(head, "head", jnp.asarray(taps["norm", last]), runtime_rounding(pack.quant)),
     }
+    return errors | {name: relative_error(taps[name, last], values) for name, values in expected.items()}
+
+
+def verify(pack: Pack, plan: Plan | None = None, device: str | None = None, launcher: Launcher = None) -> Verification:
+    "Compare each stage of the runtime, running `pack` under `plan`, with its twin in the reference."
+    with launch(pack, plan, device, launcher) as runtime:
+        recording, plan = record(runtime), runtime.plan
+        sampler = Stage("sampler", sampler_error(runtime, recording), 0)
+    errors = arithmetic_errors(pack, plan, recording)
+    stages = [*(Stage(name, error, tolerance_of(name, plan)) for name, error in errors.items()), sampler]
+    if plan.mode == "sparse":
+        stages.append(Stage("predictor", predictor_error(pack, plan, recording), TOLERANCE))
+        stages.append(Stage("cache", cache_error(pack, plan, recording), 0))
+    title = f"{pack.label}, {plan.mode} mode, {runtime.loaded['kernels']} kernels"
     if plan.accelerator != "none":
-        title += f", accelerator {plan.accelerator}" + " (emulated)" * (
-            plan.accelerator == "qnn" and runtime.device.emulates_npu
-        )
-    stages = [
-        Stage(name, error, ACCELERATOR_TOLERANCE if accelerated.get(name) else TOLERANCE)
-        for name, error in errors.items()
-    ]
-    return Verification(title, stages + choices)
+        emulated = plan.accelerator == "qnn" and runtime.device.emulates_npu
+        title += f", accelerator {plan.accelerator}" + " (emulated)" * emulated
+    return Verification(title, stages)
