@@ -86,8 +86,10 @@ def _onnxruntime() -> Any:
 
 
 def run_graph(graph: bytes, **inputs: NDArray[Any]) -> Floats:
-    "The result of `graph` on this computer's CPU."
-    session = _onnxruntime().InferenceSession(graph, providers=["CPUExecutionProvider"])
+    "The result of `graph` on this computer's CPU. As in the runtime it is not optimised, which would round afresh."
+    options = (runtime := _onnxruntime()).SessionOptions()
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     return np.asarray(session.run(None, inputs)[0], np.float32)
 
 # %% ../../nbs/support/providers.ipynb #b322764e
