@@ -32,6 +32,13 @@ void loader_add(Loader *loader, const Want *wants, int count) {
     lock_release(&loader->lock);
 }
 
+int loader_held(Loader *loader) {
+    lock_acquire(&loader->lock);
+    int held = loader->wanted - loader->allowed;
+    lock_release(&loader->lock);
+    return held;
+}
+
 void loader_allow(Loader *loader) {
     lock_acquire(&loader->lock);
     loader->allowed = loader->wanted;

@@ -42,6 +42,8 @@ bool loader_create(Loader *loader, Machine *machine, const File *file, int neuro
 // Queue wants, in rising order of offset, and count them up in their `pending`. They wait for `loader_allow`.
 void loader_add(Loader *loader, const Want *wants, int count);
 void loader_allow(Loader *loader);
+// How many wants are waiting for that.
+int loader_held(Loader *loader);
 // Deliver the reads that have finished, and start more. Never waits.
 void loader_pump(Loader *loader);
 static inline bool loader_idle(const Loader *loader) { return !atomic_load(&loader->unfinished); }

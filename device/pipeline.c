@@ -1,5 +1,7 @@
 #include "pipeline.h"
 
+enum { READS_AT_ONCE = 24 };
+
 bool pipeline_create(Pipeline *pipeline, Machine *machine, const Model *model, const Plan *plan, Fault *fault) {
     const Config *config = &model->pack->config;
     Budget *budget = &machine->budget;
@@ -101,26 +103,47 @@ static bool is_ready(const Pipeline *pipeline, const Job *job) {
     return true;
 }
 
-// Predictions come first, because they start reads. So do the first jobs in the list, which come next.
+// Work that starts reads comes first: predictions, gates whose other rows are still on flash, and streamed clusters,
+// which free a buffer. Then come the largest jobs, so that reads hide behind them and the threads end together.
 static Job *find_ready(Pipeline *pipeline) {
+    Job *jobs = pipeline->jobs;
     for (int i = pipeline->admitted; i < pipeline->cold_count; i++)
-        if (pipeline->jobs[i].state == TO_PREDICT) return &pipeline->jobs[i];
-    for (int i = 0; i < pipeline->job_count; i++)
-        if (is_ready(pipeline, &pipeline->jobs[i])) return &pipeline->jobs[i];
+        if (jobs[i].state == TO_PREDICT) return &jobs[i];
+    for (int i = 0; pipeline->plan->loading != LOAD_BUNDLES && i < pipeline->cold_count; i++)
+        if (jobs[i].state == TO_GATE && is_ready(pipeline, &jobs[i])) return &jobs[i];
+    for (int i = pipeline->cold_count; i < pipeline->job_count; i++)
+        if (is_ready(pipeline, &jobs[i])) return &jobs[i];
+    for (int i = pipeline->cold_count - 1; i >= 0; i--)
+        if (is_ready(pipeline, &jobs[i])) return &jobs[i];
     return NULL;
 }
 
+// One thread at a time admits, and lets go of the lock meanwhile, since evicting can take long.
 static void admit_in_order(Pipeline *pipeline) {
-    for (; pipeline->admitted < pipeline->cold_count; pipeline->admitted++) {
-        Job *job = &pipeline->jobs[pipeline->admitted];
-        if (job->state != TO_ADMIT) return;
+    if (pipeline->admitting) return;
+    pipeline->admitting = true;
+    for (Job *job; pipeline->admitted < pipeline->cold_count; pipeline->admitted++) {
+        if ((job = &pipeline->jobs[pipeline->admitted])->state != TO_ADMIT) break;
+        lock_release(&pipeline->lock);
         residency_admit(&pipeline->residency, &job->cluster, job->first, &job->pending);
+        lock_acquire(&pipeline->lock);
         job->state = job->cluster.count ? TO_GATE : DONE;
         if (job->cluster.count)
             pipeline->gates_left++;
         else
             pipeline->jobs_left--;
     }
+    pipeline->admitting = false;
+}
+
+// Handing reads to the system costs about as much for one as for a dozen, so they wait for company while more may come.
+static bool reads_may_start(Pipeline *pipeline, State state) {
+    if (state == TO_REST && pipeline->plan->loading == LOAD_BUNDLES) return false; // there are no second reads
+    bool at_barrier = state == TO_ADMIT ? pipeline->admitted == pipeline->cold_count : !pipeline->gates_left;
+    if (at_barrier || pipeline->plan->schedule != SCHEDULE_CLUSTER) return at_barrier;
+    const Job *next = &pipeline->jobs[pipeline->admitted];
+    return state != TO_ADMIT || next->end <= pipeline->ffn->resident ||
+           loader_held(&pipeline->residency.loader) >= READS_AT_ONCE;
 }
 
 static void advance(Pipeline *pipeline, Job *job, State state) {
@@ -131,8 +154,7 @@ static void advance(Pipeline *pipeline, Job *job, State state) {
     }
     if (state == TO_ADMIT) admit_in_order(pipeline);
     if (state == TO_REST) pipeline->gates_left--;
-    bool at_barrier = state == TO_ADMIT ? pipeline->admitted == pipeline->cold_count : !pipeline->gates_left;
-    if (at_barrier || pipeline->plan->schedule == SCHEDULE_CLUSTER) loader_allow(&pipeline->residency.loader);
+    if (reads_may_start(pipeline, state)) loader_allow(&pipeline->residency.loader);
 }
 
 // ---- Each thread runs this until the FFN is done. ----

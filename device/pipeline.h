@@ -40,6 +40,7 @@ typedef struct {
     Lock lock;
     Job *jobs; // cold ones, coldest first; then streamed ones; then resident ones
     int job_count, cold_count, admitted, gates_left;
+    bool admitting;
     atomic_int jobs_left;
 
     uint64_t dense_resident, dense_streamed;      // neurons, once a pass
