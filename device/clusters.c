@@ -13,7 +13,7 @@ bool scratch_create(Scratch *scratch, Budget *budget, const Config *config, cons
 static Rows rows_of(const Cluster *cluster, const Pack *pack, int part, Scratch *scratch) {
     size_t offset = part * row_bytes(pack->format, pack->config.hidden);
     for (int i = 0; i < cluster->count; i++) scratch->rows[i] = cluster->bundles[i] + offset;
-    return (Rows){scratch->rows, cluster->count, pack->config.hidden, pack->format};
+    return (Rows){scratch->rows, cluster->count, pack->config.hidden, pack->format, 0};
 }
 
 static void project(const Cluster *cluster, const ClusterInputs *inputs, int part, const float *bias, Scratch *scratch,
@@ -76,6 +76,8 @@ void cluster_rest(Cluster *cluster, const ClusterInputs *inputs, Scratch *scratc
         for (int i = 0; i < cluster->count; i++)
             activations[token * stride + i] = keep_13_bits(activations[token * stride + i]);
     Rows down = rows_of(cluster, inputs->pack, 1 + config->gated, scratch);
+    if (cluster->followed) // by the gates of the next strip
+        down.ahead = (STRIP - 1) * inputs->pack->bundle_bytes + row_bytes(down.format, down.width);
     inputs->kernels->accumulate(down, activations, stride, tokens, scratch->sums, scratch->totals);
 }
 

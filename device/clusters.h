@@ -9,7 +9,8 @@ typedef struct {
     int count;
     int32_t *neurons; // rising
     const uint8_t **bundles;
-    float *gates; // [token][count], between the halves
+    float *gates;  // [token][count], between the halves
+    bool followed; // it is a dense strip, and this thread will next compute the one right behind it
 } Cluster;
 
 // What all of a layer's clusters share.

@@ -44,7 +44,7 @@ void matrix_apply_rows(const Kernels *kernels, const Matrix *matrix, int first, 
     // Several tokens go over the same rows again and again, so take only as many as the CPU's cache holds.
     int step = inputs->tokens == 1 ? ROWS_AT_ONCE : STRIP;
     for (int row = first; row < end; row += step) {
-        Rows rows = {starts, min_int(step, end - row), matrix->width, matrix->format};
+        Rows rows = {starts, min_int(step, end - row), matrix->width, matrix->format, 0};
         for (int i = 0; i < rows.count; i++) starts[i] = matrix->data + (row + i - matrix->first) * row_stride;
         kernels->dot(rows, inputs, out + row - first, stride);
     }

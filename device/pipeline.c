@@ -58,6 +58,7 @@ static void compute_dense(Pipeline *pipeline, Job *job, Scratch *scratch) {
     for (int first = job->first; first < job->end; first += STRIP) {
         Cluster strip = job->cluster;
         strip.count = min_int(STRIP, job->end - first);
+        strip.followed = first + STRIP < job->end;
         for (int i = 0; i < strip.count; i++, bundles += stride)
             strip.neurons[i] = first + i, strip.bundles[i] = bundles;
         cluster_gates(&strip, &inputs, scratch);
@@ -196,7 +197,7 @@ static Job *add_job(Pipeline *pipeline, const Ffn *ffn, int first, int limit, St
     Job *job = &pipeline->jobs[pipeline->job_count++];
     float *gates = pipeline->gates + (size_t)first * pipeline->inputs.x->tokens;
     *job = (Job){
-        .cluster = {ffn, 0, pipeline->neurons + first, pipeline->bundles + first, gates},
+        .cluster = {ffn, 0, pipeline->neurons + first, pipeline->bundles + first, gates, false},
         .first = first,
         .end = min_int(first + pipeline->plan->cluster_neurons, limit),
         .state = state,

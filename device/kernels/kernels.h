@@ -36,6 +36,7 @@ typedef struct {
     const uint8_t *const *start;
     int count, width;
     Format format;
+    size_t ahead; // a hint, or 0: this far past each row lies another that will be needed soon
 } Rows;
 
 typedef struct {

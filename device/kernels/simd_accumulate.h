@@ -64,6 +64,8 @@ INLINE void sum_for_one(const Sum *sum, Format format, Column column) {
             __builtin_prefetch(sum->rows.start[row + PASS_ROWS] + column.codes_at);
             __builtin_prefetch(sum->rows.start[row + PASS_ROWS] + column.scales_at);
         }
+        // This loop leaves memory half idle, so it also fetches what the caller will want next.
+        if (sum->rows.ahead) __builtin_prefetch(start + sum->rows.ahead + column.codes_at, 0, 2);
         Floats weight = load_scales(format, start, column) * sum->weights[row];
         UNROLL for (int f = 0; f < F; f++) sums[f] =
             multiply_add(load_field(format, start, column, f), weight, sums[f]);
