@@ -200,6 +200,8 @@ def starting_plan(pack: Pack, chosen: dict[str, Any], device: Device, best_of: i
         "threads": threads,
         "cores": cores,
     }
+    if isinstance(listed := chosen.get("cores"), list | tuple) and 0 < len(listed) <= 256:
+        defaults["threads"] = len(listed)
     if chosen.get("accelerator", "none") != "none":
         defaults |= accelerator_defaults(config, best_of)
     if chosen.get("mode") == "sparse":

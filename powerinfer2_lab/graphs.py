@@ -9,7 +9,6 @@ __all__ = ['Value', 'Builder', 'activations', 'tile_graph', 'tile_graphs', 'Inte
 # %% ../nbs/14_graphs.ipynb #a3868b0a
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ from .model import Layer
 from .npu import Channels, Grid, Inputs, NpuMatrix, shares_of
 from .support.config import ModelConfig
 from .support.display import progress
-from .support.files import workspace, write_file
+from .support.files import read_text, shipped, workspace, write_file
 from .support.pack import Pack
 from .support.plan import Plan
 from .support.providers import EMULATED_SOC, compile_for_npu, compiler_version
@@ -215,7 +214,8 @@ def build_graphs(pack: Pack, plan: Plan, soc: str = EMULATED_SOC) -> Path:
     "The folder of the graphs that `plan` needs, compiled for the chip `soc` if its accelerator is `qnn`."
     config, compiled = pack.config, plan.accelerator == "qnn"
     shapes = plan.batch, plan.tile_rows(config), plan.head_rows(config), plan.splits, plan.mode
-    makers = version("powerinfer2_lab"), plan.accelerator, compiled and (soc, compiler_version())
+    code = [read_text(shipped(f"{module}.py")) for module in ("npu", "graphs")]
+    makers = code, plan.accelerator, compiled and (soc, compiler_version())
     folder = cache_folder("graphs", pack.name, pack.id, plan.accelerator_weights, shapes, makers)
     names = [f"{part}-tile" for part in plan.tile_rows(config)]
     names += [f"{part}-{index}-{rows}" for index in range(config.layers) for part, rows in decode_parts(config, plan)]

@@ -118,6 +118,8 @@ def test_rebalancing_gives_the_slower_side_less(smol, hybrid_run):
         assert ffn_times(events) == (accelerator_s, 1)
         moved = pl.rebalance(smol, plan, replace(run, timeline=Timeline(events, 1)))
         assert np.sign(moved.splits[0][1] - neurons) == direction and needed_bytes(smol, moved) <= plan.memory_bytes
+        with pytest.raises(pl.LabError, match="under it"):
+            pl.rebalance(smol, moved, run)
 
 
 def test_the_split_and_the_cold_cache_move_with_the_batch(sparse_tiny):

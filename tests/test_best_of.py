@@ -67,10 +67,11 @@ def test_best_of_from_the_command_line(tiny, capsys):
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_threads_are_pinned_as_the_plan_says_or_it_says_so(tiny, capsys):
     cores = sorted(os.sched_getaffinity(0))[1::-1]
-    with pl.launch(tiny, pl.make_plan(tiny, threads=2, cores=cores)) as runtime:
+    with pl.launch(tiny, pl.make_plan(tiny, cores=cores)) as runtime:
         main_thread, *others = (
             os.sched_getaffinity(t.id) for t in psutil.Process(runtime.connection.process.pid).threads()
         )
+    assert pl.make_plan(tiny, cores=[0, 1, 2, 3, 4]).threads == 5
     assert main_thread == {cores[0]} and [allowed for allowed in others if len(allowed) == 1] == [{cores[1]}]
     pl.launch(tiny, pl.make_plan(tiny, threads=2, cores=[cores[0], 1000])).close()
     assert "would not keep every thread" in capsys.readouterr().err

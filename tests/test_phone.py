@@ -111,6 +111,7 @@ def test_cores_and_sensors_as_different_makers_show_them():
         f"cpu{i}/cpufreq/cpuinfo_max_freq:{f}\n" for i, f in enumerate([2265600, 3148800, 2956800, 3302400])
     )
     assert big_cores(core_speeds(frequencies + "cpu2/online:0")) == (3, 1) and big_cores(core_speeds("")) == ()
+    assert len(big_cores(dict(enumerate([790] * 6 + [1024] * 2)))) == 8
     battery = "current_now:{}\nvoltage_now:4000000\nstatus:{}\n  temperature: 305"
     assert (
         parse_reading(battery.format(500, "Discharging"))

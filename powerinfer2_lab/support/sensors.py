@@ -32,10 +32,12 @@ def core_speeds(listing: str) -> dict[int, int]:
 
 
 def big_cores(speeds: dict[int, int]) -> tuple[int, ...]:
-    "The cores, fastest first, without the slowest kind if that has under four fifths of the fastest's speed."
+    "The cores, fastest first, without the slowest kind if that is much slower than the fastest."
     slowest, fastest = min(speeds.values(), default=0), max(speeds.values(), default=0)
+    # Capacities go up to 1024. Frequencies flatter a little core, which also does less in each cycle.
+    enough = fastest * (0.6 if fastest <= 1024 else 0.8)
     ranked = sorted(speeds, key=lambda core: (-speeds[core], core))
-    return tuple(core for core in ranked if speeds[core] > slowest or slowest >= 0.8 * fastest)
+    return tuple(core for core in ranked if speeds[core] > slowest or slowest >= enough)
 
 # %% ../../nbs/support/sensors.ipynb #ba4237df
 SENSORS_PROBE = (

@@ -94,6 +94,7 @@ class Timeline(ShownAsTable):
     def plot(
         self,
         layers: Iterable[int] | None = None,
+        *,
         axis: "Axes | None" = None,
         legend: bool = True,
         step: int | None = None,
