@@ -44,7 +44,7 @@ def _timed(pack: Pack, device: str, tokens: int, **settings: Any) -> dict[str, A
         prompt = pack.tokenizer.encode(sample_text())[:tokens]
         stats = runtime.generate(prompt, max_tokens=tokens, ignore_eos=True, echo=False).stats
     summary = f"prefill {stats.prefill_tok_s:.1f} tok/s, decode {stats.decode_tok_s:.1f} tok/s"
-    return {"summary": " ".join([summary, *stats.notes]), "plan": runtime.plan.as_json(), "stats": asdict(stats)}
+    return {"summary": ". ".join([summary, *stats.notes]), "plan": runtime.plan.as_json(), "stats": asdict(stats)}
 
 
 def try_device(pack: Pack, device: str, tokens: int = 128, accelerator: str = "qnn") -> dict[str, Any]:

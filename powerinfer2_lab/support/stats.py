@@ -87,7 +87,7 @@ def caveats(pack: Pack, plan: Plan | None = None) -> list[str]:
             notes.append("Their sparsity has not been measured. Run the same `pi2lab synth` again to finish.")
     elif sparse and as_calibrated:
         notes.append(
-            f"Sparse mode costs KL {predictor['quality']['kl']:.3f} from exact mode, on held-out calibration text."
+            f"Sparse mode costs KL {predictor['quality']['kl']:.2g} from exact mode, on held-out calibration text."
         )
     elif sparse:
         notes.append("This plan's cost in quality has not been measured. Measure it with `pi2lab eval --plan`.")
