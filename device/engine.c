@@ -144,6 +144,9 @@ static void ffn_block(Engine *engine, const Pass *pass, int index, bool sparse) 
         pipeline_run(&engine->pipeline);
         if (engine->route == ROUTE_HYBRID) accelerator_wait(&engine->accelerator);
     }
+    const Inputs *middle = &engine->pipeline.middle;
+    if (sparse && engine->pipeline.predictor_inputs == middle)
+        show(pass, "middle", index, middle->values, middle->width);
     if (sparse && pass->tap)
         pass->tap("mask", index, engine->pipeline.mask, (size_t)pass->count * engine->config->neurons);
     pool_run(engine->machine->pool, pass->count, add_row, &(RowStep){.engine = engine, .ffn = &layer->ffn});

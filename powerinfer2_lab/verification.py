@@ -38,6 +38,7 @@ from powerinfer2_lab.model import (
     split_heads,
 )
 from .npu import NpuMatrix, hybrid_ffn, hybrid_project, shares_of
+from .predictors import decode_stored
 from .quant import runtime_rounding
 from .support.client import Launcher
 from .support.course import sample_text
@@ -54,7 +55,7 @@ PROMPT, TOKENS = PASSES[0].stop, PASSES[-1].stop
 
 
 class Recording(NamedTuple):
-    "`taps[stage, layer]` has a row for each token; masks, for each decoded one. `counters` are those at the end."
+    "`taps[stage, layer]` has a row for each token; a predictor's, for each decoded one. `counters` are the last."
 
     tokens: list[int]
     taps: dict[tuple[str, int], NDArray[Any]]
@@ -75,7 +76,7 @@ def record(runtime: Runtime) -> Recording:
             pieces[tap["name"], tap["layer"]].append(
                 np.frombuffer(tap["payload"], bool if tap["name"] == "mask" else np.float32)
             )
-    rows_of = {key: TOKENS - PROMPT if key[0] == "mask" else TOKENS for key in pieces}
+    rows_of = {key: TOKENS - PROMPT if key[0] in ("mask", "middle") else TOKENS for key in pieces}
     return Recording(
         tokens, {key: np.concatenate(parts).reshape(rows_of[key], -1) for key, parts in pieces.items()}, done
     )
@@ -147,9 +148,15 @@ def layer_errors(
 # %% ../nbs/17_verification.ipynb #4966b12e
 def predictor_error(pack: Pack, plan: Plan, recording: Recording) -> float:
     "The greatest distance from the threshold of a neuron on which the masks differ, relative to a typical score."
-    predictor, worst = pack_predictor(pack, plan), 0.0
+    predictor, rounding, worst = pack_predictor(pack, plan), runtime_rounding("q4_0"), 0.0
     for layer, hot in enumerate(plan.hot):
-        scores = np.asarray(predictor.scores(layer, jnp.asarray(recording.taps["ffn_norm", layer][PROMPT:])))
+        x = jnp.asarray(recording.taps["ffn_norm", layer][PROMPT:])
+        if (middle := recording.taps.get(("middle", layer))) is None:
+            scores = np.asarray(predictor.scores(layer, x))
+        else:
+            network = decode_stored(pack.predictor_tensors(layer), (pack.predictor or {})["quant"])
+            worst = max(worst, relative_error(middle, jnp.maximum(project(network, "fc1", x, rounding), 0)))
+            scores = np.asarray(project(network, "fc2", jnp.asarray(middle), rounding) + network["bias"])
         margins = scores[:, hot:] - plan.thresholds[layer]
         disputed = (margins >= 0) != recording.taps["mask", layer][:, hot:]
         worst = max(worst, float(np.abs(margins[disputed]).max(initial=0) / max(np.sqrt(np.mean(scores**2)), 1e-30)))

@@ -3,9 +3,12 @@
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
+import time
+from subprocess import PIPE
 
 import numpy as np
 import pytest
@@ -64,6 +67,22 @@ def mutate(value, rng):
     return rng.choice([None, True, -1, 0, 1, 33, 64, 96, 4096, 2**31, 1e30, 0.5, "", "given", [], {}])
 
 
+def converse(runtime, data, log):
+    """The runtime's output for three requests. Its input stays open meanwhile, because closing it stops generation."""
+    with (
+        log.open("wb") as output,
+        subprocess.Popen(["setarch", "-R", runtime], stdin=PIPE, stdout=output, stderr=PIPE, bufsize=0) as process,
+    ):
+        process.stdin.write(data)
+        for _ in range(200):  # a damaged length may leave it waiting for more
+            if process.poll() is not None or len(re.findall(rb'"event":"(?:done|error)"', log.read_bytes())) >= 3:
+                break
+            time.sleep(0.01)
+        _, errors = process.communicate(timeout=60)
+    assert process.returncode in (0, 1) and not errors, errors.decode()
+    return log.read_bytes()
+
+
 def test_the_parsers_survive_mutated_requests_and_packs(sanitized, tmp_path):
     pack = shutil.copytree(ROOT / "tests/stored/v1/network/pack", tmp_path / "pack")
     originals = {path: path.read_bytes() for path in pack.iterdir()}
@@ -85,7 +104,7 @@ def test_the_parsers_survive_mutated_requests_and_packs(sanitized, tmp_path):
     forward = {"op": "forward", "bytes": 32, "rows": 2, "logits": 1, "decode": True, "evictions": 0, "masks": False}
     rng, answers = random.Random(0), set()
     for _ in range(150):
-        requests = [(load, b""), (generate, np.int32([1, 2]).tobytes()), (forward, np.int32(chain([1, 2])).tobytes())]
+        requests = [(load, b""), (forward, np.int32(chain([1, 2])).tobytes()), (generate, np.int32([1, 2]).tobytes())]
         path, kind, index = rng.choice(sorted(pack.glob("*.safetensors"))), rng.randrange(4), rng.randrange(3)
         if kind == 0:
             requests[index] = mutate(requests[index][0], rng), requests[index][1]
@@ -100,9 +119,8 @@ def test_the_parsers_survive_mutated_requests_and_packs(sanitized, tmp_path):
         if kind == 2:
             path.write_bytes(data)
             data = b"".join(json.dumps(r).encode() + b"\n" + p for r, p in requests)
-        result = subprocess.run(["setarch", "-R", sanitized], input=data, capture_output=True, timeout=60)
-        assert result.returncode in (0, 1) and not result.stderr, result.stderr.decode()
-        answers.add((b'"event":"error"' in result.stdout, b'"event":"token"' in result.stdout))
+        output = converse(sanitized, data, tmp_path / "output")
+        answers.add((b'"event":"error"' in output, b'"event":"token"' in output))
         for path, content in originals.items():
             path.write_bytes(content)
     assert {(True, False), (True, True)} <= answers
