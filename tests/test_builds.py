@@ -83,7 +83,8 @@ def converse(runtime, data, log):
     return log.read_bytes()
 
 
-def test_the_parsers_survive_mutated_requests_and_packs(sanitized, tmp_path):
+def test_the_parsers_survive_mutated_requests_and_packs(sanitized, tmp_path, monkeypatch):
+    monkeypatch.setenv("TSAN_OPTIONS", "atexit_sleep_ms=0")
     pack = shutil.copytree(ROOT / "tests/stored/v1/network/pack", tmp_path / "pack")
     originals = {path: path.read_bytes() for path in pack.iterdir()}
     load = {
