@@ -61,7 +61,13 @@ def cached_folder(name: str) -> Path | None:
 def remote_size(name: str, file: str) -> int | None:
     "The size of a file on the hub, or `None` if the model has no such file."
     with suppress(errors.RemoteEntryNotFoundError), _explained(name):
-        return hub.get_hf_file_metadata(hub.hf_hub_url(name, file), timeout=10).size or 0
+        try:
+            return hub.get_hf_file_metadata(hub.hf_hub_url(name, file), timeout=10).size or 0
+        except errors.HfHubHTTPError as cause:
+            # A mirror does not say whether it lacks the model or the file. We ask for config.json first, to tell.
+            absent = cause.response.status_code in (403, 404) and not isinstance(cause, errors.GatedRepoError)
+            if file == "config.json" or not absent:
+                raise
     return None
 
 
