@@ -197,9 +197,13 @@ static void leave_for_uring(Flash *flash, Read *reads, Read **end) {
 static void submit_to_uring(Flash *flash, Read *reads) {
     Read *direct = NULL, **direct_end = &direct, *others = NULL, **others_end = &others;
     for (Read *read = reads; read; read = read->next) {
-        Read ***end = suits_uring(read->file) ? &direct_end : &others_end;
-        **end = read;
-        *end = &read->next;
+        if (suits_uring(read->file)) {
+            *direct_end = read;
+            direct_end = &read->next;
+        } else {
+            *others_end = read;
+            others_end = &read->next;
+        }
     }
     *direct_end = *others_end = NULL;
     if (direct) leave_for_uring(flash, direct, direct_end);
