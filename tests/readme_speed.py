@@ -10,7 +10,6 @@ README = ROOT / "README.md"
 START = "<!-- From data/benchmarks, by `python tests/readme_speed.py`. -->\n"
 END = "<!-- End of the generated figures. -->\n"
 CAPPED, IN_MEMORY = "hard cap", "in memory"
-GRANITE_IN_MEMORY = "granite-in-memory" if (ROOT / "data/benchmarks/granite-in-memory.json").exists() else "granite"
 
 
 def measured(name, where):
@@ -32,11 +31,6 @@ def line(label, name, where, row="exact", shows_memory=True):
     return [label, memory if shows_memory else "", f"{figures['decode_tok_s']:.1f}", against]
 
 
-def smollm2(name):
-    calibrated = recorded(name)["model"].endswith("q4r")
-    return "SmolLM2-1.7B, `--bits 4`" if calibrated else "SmolLM2-1.7B"
-
-
 def table():
     routing_kl = measured("granite-ablation", CAPPED)[1]["+routing"]["lossless_kl"]
     wikitext_kl = measured("granite", CAPPED)[1]["cache-aware routing"]["lossless_kl"]
@@ -50,15 +44,12 @@ def table():
     lines += [line(label, "granite-ablation", CAPPED, step, shows_memory=False) for step, label in steps.items()]
     lines += [
         line("Granite on the real disk, lossless", "granite", CAPPED),
-        line("Granite", GRANITE_IN_MEMORY, IN_MEMORY),
+        line("Granite", "granite-in-memory", IN_MEMORY),
         line("SmolLM3-3B", "smollm3-3b", CAPPED),
-        line(f"{smollm2('smollm2-1.7b')}, with a 135M draft", "smollm2-1.7b", CAPPED, "exact, with draft"),
-        line(smollm2("smollm2-1.7b"), "smollm2-1.7b", CAPPED),
-    ]
-    if "exact, in q4_0" in measured("smollm2-1.7b", CAPPED)[1]:
-        lines.append(line("SmolLM2-1.7B in `q4_0`, the default", "smollm2-1.7b", CAPPED, "exact, in q4_0"))
-    lines += [
-        line(smollm2("smollm2-1.7b-in-memory"), "smollm2-1.7b-in-memory", IN_MEMORY),
+        line("SmolLM2-1.7B, `--bits 4`, with a 135M draft", "smollm2-1.7b", CAPPED, "exact, with draft"),
+        line("SmolLM2-1.7B, `--bits 4`", "smollm2-1.7b", CAPPED),
+        line("SmolLM2-1.7B in `q4_0`, the default", "smollm2-1.7b", CAPPED, "exact, in q4_0"),
+        line("SmolLM2-1.7B, `--bits 4`", "smollm2-1.7b-in-memory", IN_MEMORY),
         line("**Synthetic** weights in Bamboo-7B's shape and sparsity, sparse mode", "synthetic-7b", CAPPED, "sparse"),
         line("**Synthetic** weights in Mixtral-47B's shape, sparse mode", "synthetic-47b-curve", CAPPED, "sparse"),
     ]
@@ -68,32 +59,28 @@ def table():
 
 def remarks():
     _, rows = measured("smollm2-1.7b", CAPPED)
-    ours, drafted, small = rows["exact"], rows["exact, with draft"], rows["llama.cpp, Q2_K"]
-    if "exact, in q4_0" in rows:
-        plain = rows["exact, in q4_0"]
-        yield (
-            f"`--bits 4` takes SmolLM2-1.7B from {plain['weight_bytes'] / 1e6:,.0f} MB to "
-            f"{ours['weight_bytes'] / 1e6:,.0f}, and its KL from the unquantized model from {plain['kl']:.3f} "
-            f"to {ours['kl']:.3f}."
-        )
-    if "gain_quartiles" in drafted:
-        least, _, median, _, most = drafted["gain_quartiles"]
-        count = len(drafted["gain_runs"])
-        yield (
-            f"Over {count} model-written prompts the draft gains from {least:.2f} to {most:.2f} times, "
-            f"with a median of {median:.2f}."
-        )
+    ours, plain = rows["exact"], rows["exact, in q4_0"]
+    drafted, small = rows["exact, with draft"], rows["llama.cpp, Q2_K"]
+    yield (
+        f"`--bits 4` takes SmolLM2-1.7B from {plain['weight_bytes'] / 1e6:,.0f} MB to "
+        f"{ours['weight_bytes'] / 1e6:,.0f}, and its KL from the unquantized model from {plain['kl']:.3f} "
+        f"to {ours['kl']:.3f}."
+    )
+    least, _, median, _, most = drafted["gain_quartiles"]
+    yield (
+        f"Over {len(drafted['gain_runs'])} model-written prompts the draft gains from {least:.2f} to {most:.2f} times, "
+        f"with a median of {median:.2f}."
+    )
     yield (
         f"In llama.cpp, a 2-bit file of SmolLM2-1.7B that fits the cap decodes {small['decode_tok_s']:.1f} tokens "
         f"a second, at {small['kl'] / ours['kl']:.1f} times our KL."
     )
-    for model, name in ("SmolLM2-1.7B", "smollm2-1.7b-in-memory"), ("Granite", GRANITE_IN_MEMORY):
-        if "program" in recorded(name):
-            ours = measured(name, IN_MEMORY)[1]["exact"]
-            yield (
-                f"In memory, {model} decodes {ours['program_decode_ratio']:.2f} times as fast as in "
-                f"{recorded(name)['program']['name']}, and prefills {ours['program_prefill_ratio']:.2f} times as fast."
-            )
+    for model, name in ("SmolLM2-1.7B", "smollm2-1.7b-in-memory"), ("Granite", "granite-in-memory"):
+        ours = measured(name, IN_MEMORY)[1]["exact"]
+        yield (
+            f"In memory, {model} decodes {ours['program_decode_ratio']:.2f} times as fast as in "
+            f"{recorded(name)['program']['name']}, and prefills {ours['program_prefill_ratio']:.2f} times as fast."
+        )
 
 
 def figures():

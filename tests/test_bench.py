@@ -28,25 +28,6 @@ from powerinfer2_lab.text.samples import benchmark_questions, sample_prompts, sa
 
 pytestmark = pytest.mark.slow
 
-# Older than the reports' `commit`. Take a name out when its report is recorded again.
-RECORDED_WITHOUT_COMMIT = {
-    "smollm2-1.7b-512",
-    "smollm2-1.7b-best-of",
-    "smollm2-1.7b-contexts",
-    "smollm2-1.7b-forecasts",
-    "smollm2-1.7b-in-memory",
-    "smollm2-1.7b-sweep",
-    "smollm2-1.7b-tradeoff",
-    "smollm2-1.7b",
-    "smollm2-135m-in-memory",
-    "smollm2-360m-forecasts",
-    "smollm2-360m-sweep",
-    "synthetic-7b-ablation",
-    "synthetic-7b-forecasts",
-    "synthetic-7b-sweep",
-    "synthetic-7b",
-}
-
 
 def test_contenders_alternate_and_take_medians():
     order, speeds = [], iter([1, 10, 9, 30, 2, 20])
@@ -234,8 +215,7 @@ def test_the_chart_takes_each_baseline_at_its_best():
 def test_a_recorded_report_displays_and_is_of_committed_code(file):
     report = recorded(file.stem)
     assert report["date"] in repr(report_tables(report))
-    if file.stem not in RECORDED_WITHOUT_COMMIT:
-        assert re.fullmatch("[0-9a-f]{12}", report["commit"])
+    assert re.fullmatch("[0-9a-f]{12}", report["commit"])
 
 
 def test_long_contexts_are_set_against_the_bytes_of_their_kv_cache(tiny):
