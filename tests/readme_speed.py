@@ -75,7 +75,7 @@ def remarks():
         f"In llama.cpp, a 2-bit file of SmolLM2-1.7B that fits the cap decodes {small['decode_tok_s']:.1f} tokens "
         f"a second, at {small['kl'] / ours['kl']:.1f} times our KL."
     )
-    for model, name in ("SmolLM2-1.7B", "smollm2-1.7b-in-memory"), ("Granite", "granite-in-memory"):
+    for model, name in ("SmolLM2-1.7B with `--bits 4`", "smollm2-1.7b-in-memory"), ("Granite", "granite-in-memory"):
         ours = measured(name, IN_MEMORY)[1]["exact"]
         yield (
             f"In memory, {model} decodes {ours['program_decode_ratio']:.2f} times as fast as in "
